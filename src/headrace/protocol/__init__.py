@@ -1,0 +1,1 @@
+"""Typed messages, framing and the handshake. Nothing here does I/O."""

@@ -1,0 +1,59 @@
+"""What the ledger knows about values: their form and size, never their bytes."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+TENSOR = "tensor"  # raw C-order elements of a dtype that torch has, named as torch names it
+ARRAY = "array"  # raw C-order elements that come back as numpy arrays
+MIXED = "mixed"  # a field whose writes differ in kind or rank; never the form of one write
+VARIES = -1
+
+
+class Form(Struct, frozen=True, array_like=True, gc=False):
+    """How cells are laid out. Kinds other than the three above are opaque: no dtype, no shape."""
+
+    kind: str
+    dtype: str = ""
+    shape: tuple[int, ...] = ()  # of one cell; VARIES where cells differ, or where a nested tensor is ragged
+    listed: bool = False  # put as a list or a nested tensor, so it comes back jagged even if no axis varies
+
+    @property
+    def is_jagged(self) -> bool:
+        return bool(self.shape) and (self.listed or VARIES in self.shape)
+
+    @property
+    def length_axis(self) -> int:
+        """The axis that counts tokens."""
+        return self.shape.index(VARIES) if VARIES in self.shape else 0
+
+
+class Column(Struct, array_like=True, gc=False):
+    """One field of one write. Its cells lie back to back in the write's blob, from `start`."""
+
+    name: str
+    form: Form
+    sizes: int | list[int]  # bytes of every cell, or of each
+    dims: list[int] = []  # for each cell in turn, its extent on each axis that VARIES
+    start: int = 0
+
+
+class Cells(Struct, array_like=True, gc=False):
+    """One field of one read. Its distinct cells arrive back to back in one buffer."""
+
+    name: str
+    form: Form  # of the whole field, whichever rows are read
+    sizes: list[int]  # bytes of each distinct cell
+    dims: list[int] = []  # for each distinct cell in turn, its extent on each axis of `form` that VARIES
+    forms: list[Form] | None = None  # of a MIXED field: each distinct cell's own form, with no axis that VARIES
+    picks: list[int] | None = None  # each row's cell, where rows share cells; else one cell a row, in order
+
+
+def merge_forms(old: Form, new: Form) -> Form:
+    """The form of a field after one more write. The caller has checked that dtypes agree."""
+    if old == new:
+        return old
+    if old.kind != new.kind or len(old.shape) != len(new.shape):
+        return Form(MIXED, old.dtype or new.dtype)
+    shape = tuple(a if a == b else VARIES for a, b in zip(old.shape, new.shape))
+    return Form(old.kind, old.dtype, shape, old.listed or new.listed)
