@@ -1,0 +1,1 @@
+"""Pure choosers for the ledger: order, filters, balance and token budgets."""
