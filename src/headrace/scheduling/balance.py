@@ -11,7 +11,6 @@ from headrace.errors import InvalidArgument
 # The search runs in the service's only thread, so it stops after this many probes.
 _PROBES_BASE = 2048
 _PROBES_PER_ITEM = 16
-_PROBES_PER_PAIR = 32  # items of the heaviest part that are tried against one other part
 _CLOSE_ENOUGH = 20_000  # stop within one part in this many of the lower bound
 
 
@@ -99,18 +98,20 @@ def improve(
         return split
 
     search = _Search(split, costs, equal_counts, budget)
-    partner = 0
-    while loads[-1][0] > goal and search.probes > 0:
-        (high, heavy), (low, light) = loads[-1], loads[partner]
+    giver, taker = len(loads) - 1, 0
+    while giver > 0 and loads[giver][0] > goal and search.probes > 0:
+        (high, heavy), (low, light) = loads[giver], loads[taker]
         if high - low < 2:
-            break
-        if shifted := search.exchange(heavy, light, high - low):
-            del loads[-1], loads[partner]
+            # This part is stuck. Lightening the next heaviest may make room there for an exchange.
+            giver, taker = giver - 1, 0
+            search.probes -= 1
+        elif shifted := search.exchange(heavy, light, high - low):
+            del loads[giver], loads[taker]
             insort(loads, (high - shifted, heavy))
             insort(loads, (low + shifted, light))
-            partner = 0
+            giver, taker = len(loads) - 1, 0
         else:
-            partner += 1
+            taker += 1
     return [sorted([at for _, at in part]) for part in search.parts]
 
 
@@ -133,7 +134,7 @@ class _Search:
         may_move = not self._equal_counts or len(source) > len(target)
         best: tuple[int, int | None, int, int] | None = None
         best_gap = gap
-        for give in range(len(source) - 1, -1, -1 - len(source) // _PROBES_PER_PAIR):
+        for give in range(len(source) - 1, -1, -1):
             self.probes -= 1
             cost, at = source[give]
             length = lengths[at]
@@ -151,8 +152,8 @@ class _Search:
                         and least <= (grown := length - lengths[target[take][1]]) <= most
                     ):
                         best, best_gap = (give, take, shift, grown), abs(gap - 2 * shift)
-            # With no lighter item to take back, the lighter items still to be tried can only shift less.
-            if 8 * best_gap < gap or (ideal == 0 and best is not None and best[0] == give and best[1] == 0):
+            # If the target has nothing light enough, the items still to be tried can only shift less.
+            if 8 * best_gap < gap or (ideal == 0 and (best is not None or not may_move)):
                 break
         if best is None:
             return 0
