@@ -1,0 +1,202 @@
+"""Columns to bytes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.columns import elements, objects
+from headrace.columns.elements import Array
+from headrace.errors import InvalidArgument, InvalidType
+from headrace.protocol.cells import ARRAY, TENSOR, VARIES, Column, Form
+
+
+@dataclass(slots=True)
+class Encoded:
+    count: int
+    columns: list[Column]
+    parts: list[list[memoryview]]  # for each column, its cells back to back; often views of the caller's memory
+
+
+class _Packed(NamedTuple):
+    rows: int
+    form: Form
+    sizes: int | list[int]
+    dims: list[int]
+    parts: list[memoryview]
+
+
+def encode(columns: Mapping[str, Any]) -> Encoded:
+    if type(columns) is not dict:
+        columns = _as_mapping(columns)
+    encoded = Encoded(0, [], [])
+    for given, column in columns.items():
+        name = checked_name(given, "field")
+        try:
+            count, form, sizes, dims, parts = _pack(column)
+        except InvalidArgument as error:
+            raise type(error)(f"field {name!r}: {error}") from error.__cause__
+        if encoded.columns and count != encoded.count:
+            raise InvalidArgument(
+                f"field {name!r} has {count} rows, but field {encoded.columns[0].name!r} has {encoded.count}"
+            )
+        encoded.count = count
+        encoded.columns.append(Column(name, form, sizes, dims))
+        encoded.parts.append(parts)
+    return encoded
+
+
+def is_text(value: str) -> bool:
+    """False for a string with a lone surrogate, which UTF-8 cannot hold."""
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def checked_name(name: object, what: str) -> str:
+    if not isinstance(name, str):
+        raise InvalidType(f"a {what} name must be a string, not {name!r}")
+    if not (name.isascii() or is_text(name)):
+        raise InvalidType(f"the {what} name {name!r} is not valid Unicode")
+    return str.__str__(name)  # messages carry no subclasses
+
+
+def _as_mapping(columns: object) -> Mapping[str, Any]:
+    if isinstance(columns, getattr(sys.modules.get("tensordict"), "TensorDictBase", ())):
+        from headrace.columns import tensordicts
+
+        return tensordicts.entries(columns)
+    if not isinstance(columns, Mapping):
+        raise InvalidType(f"columns must be a dict or a TensorDict, not a {type(columns).__name__}")
+    return columns
+
+
+def _pack(column: Any) -> _Packed:
+    if type(column) is list:
+        return _pack_list(column)
+    if elements.is_tensor(column):
+        return _pack_tensor(column)
+    if isinstance(column, np.ndarray):
+        return _pack_array(column)
+    if "tensordict" in sys.modules:
+        from headrace.columns import tensordicts
+
+        unwrapped = tensordicts.unwrap(column)
+        if unwrapped is not column:
+            return _pack(unwrapped)
+        if isinstance(column, sys.modules["tensordict"].TensorDict):
+            return _pack_objects(tensordicts.split(column), objects.TENSORDICT)
+    if isinstance(column, Sequence) and not isinstance(column, (str, bytes, bytearray, memoryview)):
+        return _pack_list(list(column))
+    raise InvalidType(f"a column is a tensor, array or list with one entry for each row, not a {type(column).__name__}")
+
+
+def _pack_tensor(tensor: Any) -> _Packed:
+    torch = sys.modules["torch"]
+    if type(tensor) is not torch.Tensor or not elements.is_raw(tensor):
+        from headrace.columns import nested
+
+        if nested.is_jagged(tensor):
+            return _pack_jagged(nested.take_apart(tensor))
+        if tensor.is_nested:
+            return _pack_list(nested.unbind(tensor)[0])
+        if tensor.is_meta:
+            raise InvalidType("a meta tensor has no values to store")
+        if not elements.is_raw(tensor):
+            raise InvalidType("a sparse or quantized tensor cannot be a column; make it dense, or put a list of rows")
+        mapped = getattr(sys.modules.get("tensordict"), "MemoryMappedTensor", None)
+        if type(tensor) not in (torch.nn.Parameter, mapped):  # these two say only where the elements live
+            raise InvalidType(
+                f"a {type(tensor).__name__} would lose its type as a column; put a plain tensor, or a list of rows"
+            )
+    return _pack_dense(TENSOR, elements.tensor_dtype_name(tensor.dtype), elements.from_tensor(tensor))
+
+
+def _pack_array(array: Array) -> _Packed:
+    name = elements.array_dtype_name(array.dtype)
+    # The width of a string array is an accident of its rows, so it must not become the field's dtype.
+    if name and array.dtype.kind not in "US" and type(array) in (np.ndarray, np.memmap):
+        return _pack_dense(TENSOR if array.dtype in elements.SHARED_NAMES else ARRAY, name, array)
+    _require_rows(array)
+    return _pack_list(list(array))
+
+
+def _require_rows(array: Array) -> None:
+    if not array.ndim:
+        raise InvalidArgument("a 0-d value has no rows; a column needs one entry for each row")
+
+
+def _pack_dense(kind: str, dtype: str, array: Array) -> _Packed:
+    _require_rows(array)
+    shape = array.shape[1:]
+    parts = [elements.to_bytes(array)] if array.size else []
+    return _Packed(len(array), Form(kind, dtype, shape), math.prod(shape) * array.itemsize, [], parts)
+
+
+def _pack_jagged(jagged: Any) -> _Packed:
+    values, axis, starts, lengths = elements.from_tensor(jagged.values), jagged.axis, jagged.starts, jagged.lengths
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
+    if jagged.has_gaps or axis:  # a cell must be whole, and here its elements lie apart
+        pieces = [values[(slice(None),) * axis + (slice(at, at + length),)] for at, length in zip(starts, lengths)]
+    else:
+        pieces = [values[starts[0] : starts[-1] + lengths[-1]]] if starts else []
+    step = math.prod(before + after) * values.itemsize
+    sizes = [length * step for length in lengths]
+    if min(lengths, default=0) < 0 or sum(sizes) != sum(piece.nbytes for piece in pieces):
+        raise InvalidArgument("the offsets of this jagged tensor do not fit its values")
+    form = Form(TENSOR, elements.tensor_dtype_name(jagged.values.dtype), (*before, VARIES, *after), True)
+    return _Packed(len(lengths), form, sizes, lengths, [elements.to_bytes(piece) for piece in pieces if piece.size])
+
+
+def _pack_list(rows: list[Any]) -> _Packed:
+    first = type(rows[0]) if rows else None
+    if first is np.ndarray:
+        if all(type(row) is first and row.dtype.kind in "biufc" and row.ndim for row in rows):
+            names = [elements.array_dtype_name(row.dtype) or "" for row in rows]
+            if all(names) and _agree(names, rows):
+                return _pack_listed(ARRAY, names[0], rows)
+    elif (
+        rows
+        and first is getattr(sys.modules.get("torch"), "Tensor", None)
+        and all(type(row) is first and elements.is_raw(row) for row in rows)
+    ):
+        names = [elements.tensor_dtype_name(row.dtype) for row in rows]
+        if _agree(names, rows):
+            arrays = [elements.from_tensor(row) for row in rows]
+            if arrays[0].ndim:
+                return _pack_listed(TENSOR, names[0], arrays)
+            return _pack_dense(TENSOR, names[0], np.array(arrays))
+    return _pack_objects(rows, objects.OBJECT)
+
+
+def _agree(dtypes: list[str], rows: list[Any]) -> bool:
+    """Whether the rows have one rank. They must have one dtype."""
+    if len(rows) == 1:
+        return True
+    for row, dtype in enumerate(dtypes):
+        if dtype != dtypes[0]:
+            raise InvalidType(f"row {row} has dtype {dtype}, but row 0 has {dtypes[0]}")
+    return len({row.ndim for row in rows}) == 1
+
+
+def _pack_listed(kind: str, dtype: str, rows: list[Array]) -> _Packed:
+    parts = [elements.to_bytes(row) for row in rows if row.size]
+    shapes = [row.shape for row in rows]
+    if shapes.count(shapes[0]) == len(rows):
+        return _Packed(len(rows), Form(kind, dtype, shapes[0], True), rows[0].nbytes, [], parts)
+    shape = tuple(sizes[0] if len(set(sizes)) == 1 else VARIES for sizes in zip(*shapes))
+    axes = [axis for axis, size in enumerate(shape) if size == VARIES]
+    dims = [sizes[axis] for sizes in shapes for axis in axes]
+    return _Packed(len(rows), Form(kind, dtype, shape, True), [row.nbytes for row in rows], dims, parts)
+
+
+def _pack_objects(rows: list[Any], kind: str) -> _Packed:
+    sizes, parts = objects.dump_rows(rows)
+    return _Packed(len(rows), Form(kind), sizes, [], parts)
