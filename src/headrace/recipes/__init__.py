@@ -1,0 +1,1 @@
+"""Complete pipelines, written to be copied."""

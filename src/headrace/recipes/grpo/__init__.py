@@ -1,0 +1,1 @@
+"""GRPO. Importing this package, its settings or its prompts reader does not import torch."""
