@@ -155,7 +155,7 @@ def _entry(column: Any) -> Any:
 
 
 @cache
-def _blank_state() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], dict[str, Any]]:
+def _blank_state() -> tuple[Any, ...]:
     stack = NonTensorStack(NonTensorData(None))
     item = vars(stack.tensordicts[0])
     return vars(stack), item, item["_non_tensordict"], vars(item["_tensordict"])
@@ -171,7 +171,7 @@ def _stack_privately(items: Any) -> Any:
         set_state(inner, "__dict__", {**inner_state, "_tensordict": storage()})
         set_state(member, "__dict__", {**item_state, "_tensordict": inner, "_non_tensordict": {**fields, "data": item}})
         members.append(member)
-    stack = new(NonTensorStack)
+    stack: Any = new(NonTensorStack)
     vars(stack).update(stack_state, tensordicts=members, _batch_size=torch.Size([len(members)]))
     return stack
 
