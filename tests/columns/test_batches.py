@@ -45,7 +45,7 @@ def values(table):
     return table.put(columns).get()
 
 
-def test_non_tensor_columns_of_a_tensordict(table):
+def test_non_tensor_columns_of_a_tensordict(table, route):
     columns = {
         "items": NonTensorData(["a", "b"]),
         "other_list": NonTensorData([1, 2, 3]),

@@ -126,6 +126,12 @@ def test_jagged_fields_combine_and_pad_to_their_longest_row(table, route):
     assert got["c"].to_padded_tensor(0).shape == (2, 4)
 
 
+def test_a_model_trains_on_a_jagged_result(through, route):
+    embedding = torch.nn.Embedding(2, 1)
+    embedding(through([torch.tensor([0]), torch.tensor([1, 1])])).values().sum().backward()
+    assert embedding.weight.grad.tolist() == [[1], [2]]
+
+
 def test_jagged_views_store_only_their_rows(through):
     values, build = torch.arange(10), torch.nested.nested_tensor_from_jagged
     assert rows_of(through(build(values, torch.tensor([2, 3, 5])))) == [[2], [3, 4]]

@@ -118,7 +118,8 @@ def _nested_tensor_class() -> Any:
 @lru_cache(4096)
 def _length_holder(length: int, mark_dynamic: Any) -> torch.Tensor:
     """Torch keeps a length as the shape of an empty tensor, marked so that compiled code is not tied to it."""
-    holder = torch.empty(length, 0, device="cpu")
+    with torch.inference_mode(False):  # later reads, which may train, get this same tensor
+        holder = torch.empty(length, 0, device="cpu")
     if mark_dynamic:
         mark_dynamic(holder, 0)
     return holder

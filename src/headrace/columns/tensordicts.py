@@ -8,6 +8,7 @@ such pair.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -45,7 +46,7 @@ def unwrap(column: Any) -> Any:
     if not column.batch_size:
         raise InvalidType(f"a {type(column).__name__} needs a batch size to be a column")
     if isinstance(column, NonTensorStack):
-        return column.tolist()
+        return _items_privately(column) if private_route_works() else column.tolist()
     if isinstance(column, NonTensorData):
         data, count = column.data, column.batch_size[0]
         # TensorDict wraps whole any array that it cannot turn into a tensor.
@@ -154,6 +155,15 @@ def _entry(column: Any) -> Any:
     return _stack_privately(column) if private_route_works() else NonTensorStack(*map(NonTensorData, column))
 
 
+def _items_privately(stack: Any) -> Any:
+    """`tolist`, which in older versions spends microseconds on each item."""
+    # A stack in shared memory, which is always locked, keeps proxies in place of its items.
+    if stack.ndim == 1 and not stack.is_locked and set(map(type, stack.tensordicts)) == {NonTensorData}:
+        with suppress(KeyError):
+            return [member._non_tensordict["data"] for member in stack.tensordicts]
+    return stack.tolist()
+
+
 @cache
 def _blank_state() -> tuple[Any, ...]:
     stack = NonTensorStack(NonTensorData(None))
@@ -188,7 +198,7 @@ def private_route_works() -> bool:
             and vars(fast.tensordicts[0]).keys() == vars(slow.tensordicts[0]).keys()
             and fast.batch_size == batch.batch_size == slow.batch_size
             and list(batch.keys()) == ["x"]
-            and batch.get("x").tolist() == items
+            and batch.get("x").tolist() == _items_privately(slow) == items
         )
     except Exception:
         return False
