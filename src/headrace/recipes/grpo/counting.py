@@ -18,6 +18,8 @@ _DIGITS = 10
 _END = _DIGITS
 _PROMPT_TOKENS = 2
 _WIDTH, _HEADS, _LAYERS = 64, 4, 2
+# Lets the last layer learn quickly at a rate low enough for the others to stay steady on stale rows.
+_LOGIT_SCALE = 10.0
 
 
 class Counting:
@@ -72,7 +74,7 @@ class _Transformer(Policy):
         for block, past in zip(self.blocks, cache or [None] * _LAYERS):
             hidden, past = block(hidden, visible, past)
             caches.append(past)
-        return self.head(self.norm(hidden[:, -keep:])), caches
+        return _LOGIT_SCALE * self.head(self.norm(hidden[:, -keep:])), caches
 
 
 class _Block(nn.Module):

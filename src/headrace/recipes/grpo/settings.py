@@ -23,7 +23,7 @@ class Settings:
     learning_rate: float = 1e-3
     max_grad_norm: float = 1.0
     clip: float = 0.2
-    kl_weight: float = 0.02
+    kl_weight: float = 0.05  # also keeps samples varied, so that filtering out uniform groups leaves enough
     max_importance: float = 2.0
 
     @classmethod
