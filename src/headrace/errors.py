@@ -65,6 +65,10 @@ class CorruptData(Error, ValueError):
     """A checkpoint or state folder is damaged. The message names the file."""
 
 
+class NoCheckpoint(Error, FileNotFoundError):
+    """There is no checkpoint at that path."""
+
+
 class SamplerError(Error, RuntimeError):
     """A user's sampler raised, died or chose rows that it was not offered."""
 

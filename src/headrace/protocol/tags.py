@@ -17,6 +17,6 @@ NUMBER_PREFIX = struct.Struct("<d")
 
 def visible(value: Any) -> Any:
     """The value as filters and orders see it."""
-    if type(value) is Ext and value.code == NUMBER and len(value.data) >= NUMBER_PREFIX.size:
+    if type(value) is Ext and value.code == NUMBER and memoryview(value.data).nbytes >= NUMBER_PREFIX.size:
         return NUMBER_PREFIX.unpack_from(value.data)[0]
     return value

@@ -1,0 +1,113 @@
+"""Checks on new rows and values. All of them run before anything changes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from headrace import settings as limits
+from headrace.errors import DuplicateKey, InvalidArgument, InvalidType
+from headrace.ledger.fields import growing
+from headrace.ledger.lookup import require_field_room
+from headrace.ledger.partition import Partition
+from headrace.ledger.state import State
+from headrace.protocol.cells import ARRAY, MIXED, TENSOR, VARIES, Column, merge_forms
+from headrace.protocol.commands import NewRows, Write
+from headrace.protocol.options import PartitionSettings
+from headrace.protocol.tags import Tags
+
+MAX_RANK = 64
+
+
+def check_write(state: State, partition: Partition | None, write: Write | None, count: int) -> None:
+    if write is None:
+        return
+    names = [column.name for column in write.columns]
+    if len(set(names)) < len(names):
+        raise InvalidArgument(f"field `{Counter(names).most_common(1)[0][0]}` is written twice in one call")
+    end = 0
+    for column in write.columns:
+        if column.start < end:
+            raise InvalidArgument(f"the bytes of field `{column.name}` overlap another's")
+        end = column.start + _check_column(column, count)
+        field = partition.written.get(column.name) if partition else None
+        known = field.form.dtype if field and field.form else ""
+        if known and column.form.dtype and column.form.dtype != known:
+            raise InvalidType(f"field `{column.name}` holds {known}, but this write gives it {column.form.dtype}")
+    if end > write.nbytes:
+        raise InvalidArgument(f"a write of {write.nbytes} bytes describes {end}")
+    blobs = state.blobs
+    if write.nbytes and (write.blob in blobs.by_id or not write.stores or not blobs.stores.keys() >= {*write.stores}):
+        raise InvalidArgument("a write must name a new blob, on stores of this service")
+    if partition is not None:
+        require_field_room(partition, names)
+
+
+def _check_column(column: Column, count: int) -> int:
+    """Returns its bytes."""
+    name, form, sizes = column.name, column.form, column.sizes
+    if not 0 < len(name) <= limits.MAX_NAME_CHARS:
+        raise InvalidArgument(f"a field's name must have 1 to {limits.MAX_NAME_CHARS} characters, not {len(name)}")
+    if not isinstance(sizes, int) and len(sizes) != count:
+        raise InvalidArgument(f"field `{name}` has {len(sizes)} values for {count} rows")
+    sound = (
+        form.kind != MIXED
+        and len(form.shape) <= MAX_RANK
+        and min(form.shape, default=0) >= VARIES
+        and len(column.dims) == count * form.shape.count(VARIES)
+        and 0 <= min(column.dims, default=0) <= max(column.dims, default=0) < 2**63
+        and (sizes if isinstance(sizes, int) else min(sizes, default=0)) >= 0
+    )
+    if not sound:
+        raise InvalidArgument(f"the description of field `{name}` does not fit {count} rows")
+    return sizes * count if isinstance(sizes, int) else sum(sizes)
+
+
+def check_append(partition: Partition, write: Write) -> None:
+    for column in write.columns:
+        form, field = column.form, partition.written.get(column.name)
+        if form.kind in (TENSOR, ARRAY) and form.shape:
+            form = growing(merge_forms(field.form, form) if field and field.form else form)
+        if form.kind not in (TENSOR, ARRAY) or not form.shape or VARIES in form.shape[1:]:
+            raise InvalidType(
+                f"field `{column.name}` cannot be extended: its cells must be tensors that differ only in their "
+                "first dimension"
+            )
+
+
+def check_tags(tags: Sequence[Tags] | None, count: int) -> None:
+    if tags is not None and len(tags) != count:
+        raise InvalidArgument(f"{len(tags)} sets of tags were given for {count} rows")
+
+
+def check_rows(partition: Partition | None, settings: PartitionSettings, new: NewRows, emitted: bool = False) -> None:
+    count = new.count * new.repeat
+    if count > limits.MAX_ROWS_PER_CALL:
+        raise InvalidArgument(f"{count} rows in one call is over the limit of {limits.MAX_ROWS_PER_CALL}")
+    check_tags(new.tags, count)
+    for what, values in (("keys", new.keys), ("groups", new.groups)):
+        if values is not None and len(values) != count:
+            raise InvalidArgument(f"{len(values)} {what} were given for {count} rows")
+    if new.keys:
+        if len(set(new.keys)) < count:
+            raise DuplicateKey(f"key {Counter(new.keys).most_common(1)[0][0]!r} is given twice")
+        if partition and not partition.keys.keys().isdisjoint(new.keys):
+            key = next(key for key in new.keys if key in partition.keys)
+            raise DuplicateKey(f"key {key!r} exists in `{partition.name}` already; use update to change its row")
+    for name, arriving in Counter(new.groups or ()).items():
+        group = partition.groups.by_name.get(name) if partition else None
+        if emitted and group and (group.closed or not settings.group_size):
+            continue  # trajectories may join their prompt's group, however many they are
+        if group and group.closed:
+            raise InvalidArgument(f"group {name!r} is closed, with {group.arrived} rows")
+        total = arriving + (group.arrived if group else 0)
+        if settings.group_size and total > settings.group_size:
+            raise InvalidArgument(f"group {name!r} would have {total} rows, but group_size is {settings.group_size}")
+
+
+def check_agree(one: Write, other: Write) -> None:
+    """Two writes of one call may both be the first to a field."""
+    dtypes = {column.name: column.form.dtype for column in one.columns if column.form.dtype}
+    for column in other.columns:
+        if column.form.dtype and dtypes.get(column.name, column.form.dtype) != column.form.dtype:
+            raise InvalidType(f"field `{column.name}` is given as {dtypes[column.name]} and as {column.form.dtype}")

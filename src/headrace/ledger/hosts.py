@@ -1,0 +1,46 @@
+"""Stores that join, go silent and are lost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from headrace.ledger import facts, rules
+from headrace.ledger.state import State
+from headrace.protocol.status import StoreStatus
+
+
+def store_joined(state: State, store: StoreStatus, inventory: Collection[int]) -> None:
+    """Reconciles what the store has with what the ledger thinks it has."""
+    state.timers.cancel(("store", store.id))
+    state.record(facts.StoreJoined(store))
+    expected = {blob.id for blob in state.blobs.by_id.values() if store.id in blob.homes}
+    for unknown in set(inventory) - expected:
+        state.blobs.discard(unknown, [store.id])
+    if missing := expected.difference(inventory):
+        lose_blobs(state, store.id, sorted(missing))
+
+
+def store_down(state: State, store: int, grace: float) -> None:
+    """Its bytes count as lost unless it is back within `grace` seconds."""
+    if store in state.blobs.stores:
+        state.blobs.stores[store].up = False
+        state.timers.set(("store", store), state.now + grace)
+
+
+def store_lost(state: State, store: int) -> None:
+    lose_blobs(state, store, [blob.id for blob in state.blobs.by_id.values() if store in blob.homes], store_too=True)
+
+
+def lose_blobs(state: State, store: int, blobs: list[int], store_too: bool = False) -> None:
+    state.record(facts.BlobsLost(store, blobs, store_too))
+    if all(state.blobs.by_id[blob].homes for blob in blobs):
+        return
+    for partition in list(state.partitions.values()):
+        damaged = {
+            row
+            for field in partition.written.values()
+            if any(chunk.blob.id and not chunk.blob.homes for chunk in field.chunks.values())
+            for row in field.cells
+            if any(chunk.blob.id and not chunk.blob.homes for chunk, _ in field.segments(row))
+        }
+        rules.drop(partition, partition.find(sorted(damaged & partition.rows.keys())), "lost")

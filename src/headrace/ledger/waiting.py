@@ -1,0 +1,181 @@
+"""Calls that cannot be answered yet. Each is an entry here, answered by the change that it waits for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from headrace.errors import Error, Timeout
+from headrace.ledger import explain, taking
+from headrace.ledger.lookup import find_task
+from headrace.ledger.records import Caller
+from headrace.ledger.room import Room
+from headrace.ledger.sampling import Samplers
+from headrace.ledger.state import State
+from headrace.ledger.views import View
+from headrace.protocol.commands import Admit, Consult, Take, Watch
+from headrace.protocol.replies import Done, Ended, Failed, Granted, Reply, Watched
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    caller: Caller
+    command: Take | Watch | Admit | Consult
+    began: float
+    view: View | None = None
+    declined: tuple[int, int, bool] | None = None  # the state in which its sampler last chose nothing
+
+
+class Waits:
+    def __init__(self, state: State, room: Room, sampler_names: tuple[str, ...]) -> None:
+        self.state, self._room = state, room
+        self.replies: list[tuple[Caller, Reply]] = []
+        self.all: dict[Caller, Waiter] = {}
+        self.admits: dict[Waiter, None] = {}
+        self.samplers = Samplers(self, sampler_names)
+        self.by_partition: dict[str, dict[Waiter, None]] = {}  # watches, and takes whose partition does not exist
+        self._views: dict[str, dict[View, None]] = {}  # those that have waiters
+
+    def submit(self, caller: Caller, command: Take | Watch | Admit | Consult) -> None:
+        if isinstance(command, Take):
+            taking.check(command)
+        self.cancel(caller)
+        waiter = self.all[caller] = Waiter(caller, command, self.state.now)
+        self.attempt(waiter)
+        if caller not in self.all:
+            return
+        if isinstance(command, Admit):
+            self.admits[waiter] = None
+        elif not isinstance(command, Consult):
+            self._file(waiter, command.partition)
+        if command.timeout is not None:
+            self.state.timers.set(("waiter", caller), self.state.now + command.timeout)
+
+    def _file(self, waiter: Waiter, partition: str) -> None:
+        if waiter.view is None:
+            self.by_partition.setdefault(partition, {})[waiter] = None
+        else:
+            waiter.view.waiters[waiter] = None
+            self._views.setdefault(partition, {})[waiter.view] = None
+
+    def _unfile(self, waiter: Waiter, partition: str) -> None:
+        view = waiter.view
+        if view is not None and view.waiters.pop(waiter, True) is None and not view.waiters:
+            _remove(self._views, partition, view)
+        _remove(self.by_partition, partition, waiter)
+
+    def cancel(self, caller: Caller) -> None:
+        waiter = self.all.pop(caller, None)
+        if waiter is None:
+            return
+        command, state = waiter.command, self.state
+        if command.timeout is not None:
+            state.timers.cancel(("waiter", caller))
+        if isinstance(command, Admit):
+            self.admits.pop(waiter, None)
+        elif not isinstance(command, Consult):
+            self._unfile(waiter, command.partition)
+        self.samplers.forget(waiter)
+        if (view := waiter.view) is not None and waiter.began < state.now:
+            view.task.wait_seconds += state.now - waiter.began
+            worker = state.worker(caller.session)
+            state.note("waited", view.partition, [], task=view.task.name, worker=worker, began=waiter.began)
+
+    def answer(self, waiter: Waiter, reply: Reply) -> None:
+        self.cancel(waiter.caller)
+        self.replies.append((waiter.caller, reply))
+
+    def attempt(self, waiter: Waiter) -> None:
+        command = waiter.command
+        try:
+            reply: Reply | None = None
+            if isinstance(command, Take):
+                reply = self._take(waiter, command)
+            elif isinstance(command, Watch):
+                reply = self._watch(command)
+            elif isinstance(command, Consult):
+                self.samplers.enqueue(command.sampler, waiter)
+            elif self._room.obstacle(command) is None:
+                self._room.promise(waiter.caller, command)
+                reply = Done()
+        except Error as error:
+            reply = Failed.of(error)
+        if reply is not None:
+            self.answer(waiter, reply)
+
+    def _take(self, waiter: Waiter, take: Take) -> Reply | None:
+        partition, view = self.state.partitions.get(take.partition), waiter.view
+        instance = take.instance if view is None else view.partition.instance
+        if instance is not None and (partition is None or partition.instance != instance):
+            return Ended()  # cleared under the caller
+        if partition is None:
+            return Granted(0, [], 0, 0) if take.poll else None
+        if view is None or view.partition is not partition or view.settings is not partition.settings:
+            filed = waiter in self.by_partition.get(take.partition, ()) or view is not None
+            self._unfile(waiter, take.partition)
+            view = waiter.view = taking.view_for(partition, take)
+            if filed:
+                self._file(waiter, take.partition)
+        if take.sampler is not None:
+            return self.samplers.attempt(waiter, take, view)
+        reply = taking.attempt(waiter.caller, take, view)
+        return Granted(0, [], partition.version, partition.instance) if reply is None and take.poll else reply
+
+    def _watch(self, watch: Watch) -> Watched | None:
+        partition = self.state.partitions.get(watch.partition)
+        if partition is None:
+            return Watched(0, 0) if watch.changed_since not in (None, 0) else None
+        if watch.version is not None and partition.version < watch.version:
+            return None
+        if watch.finished_by is not None:
+            task = find_task(partition, watch.finished_by)
+            if not partition.sealed or partition.unfinished(task):
+                return None
+        return None if partition.changes == watch.changed_since else Watched(partition.version, partition.changes)
+
+    def wake(self, partition: str, everyone: bool = False) -> None:
+        for view in list(self._views.get(partition, ())):
+            refused = None
+            for waiter in list(view.waiters):
+                if not (everyone or view.may_answer()):
+                    break
+                # Unless the stream can end, what one take was just refused, an equal take would be too.
+                if waiter.caller in self.all and (waiter.command != refused or view.partition.sealed):
+                    self.attempt(waiter)
+                    plain = isinstance(waiter.command, Take) and not (waiter.command.ranks or waiter.command.sampler)
+                    refused = waiter.command if plain and waiter.caller in self.all and not everyone else None
+        for waiter in list(self.by_partition.get(partition, ())):
+            self.attempt(waiter)
+
+    def wake_admits(self) -> None:
+        for waiter in list(self.admits):
+            self.attempt(waiter)
+
+    def expire(self, caller: Caller) -> None:
+        waiter = self.all[caller]
+        self.answer(waiter, Failed.of(Timeout(f"after {waiter.command.timeout:g} s, {self.why(waiter)}")))
+
+    def why(self, waiter: Waiter) -> str:
+        command = waiter.command
+        if isinstance(command, Admit):
+            return explain.admit(self.state, command, self._room.obstacle(command) or "")
+        if isinstance(command, Watch):
+            return explain.watch(self.state, command)
+        sampler = self.samplers.why(waiter)
+        if isinstance(command, Consult):
+            return sampler
+        text = explain.take(self.state, command, waiter.view, waiter.caller.session)
+        return "; ".join(filter(None, [text, sampler, self.why_puts_wait(command.partition)]))
+
+    def why_puts_wait(self, partition: str) -> str:
+        for waiter in self.admits:
+            if isinstance(waiter.command, Admit) and waiter.command.partition == partition:
+                return f"a put waits too, because {self._room.obstacle(waiter.command)}"
+        return ""
+
+
+def _remove(index: dict[str, dict[Waiter, None]] | dict[str, dict[View, None]], name: str, item: object) -> None:
+    members = index.get(name)
+    if members is not None:
+        members.pop(item, None)  # type: ignore[call-overload]
+        if not members:
+            del index[name]

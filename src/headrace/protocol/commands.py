@@ -1,0 +1,314 @@
+"""What a client may ask of the ledger."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from headrace.protocol.cells import Column
+from headrace.protocol.options import Order, PartitionSettings, Ranks
+from headrace.protocol.types import (
+    GroupNames,
+    Key,
+    Name,
+    Names,
+    Natural,
+    PerRow,
+    Positive,
+    RowCount,
+    RowIds,
+    RowRefs,
+    RowTags,
+    Seconds,
+    Where,
+)
+from headrace.settings import MAX_FIELDS, MAX_ROWS_PER_CALL
+
+
+class Write(Struct, array_like=True):
+    """The values of one call, and where their bytes lie."""
+
+    columns: Annotated[list[Column], Meta(max_length=MAX_FIELDS)]
+    nbytes: Natural = 0
+    blob: Natural = 0
+    stores: Annotated[list[int], Meta(max_length=8)] = []
+
+
+class NewRows(Struct, omit_defaults=True):
+    """`count` entries that become `repeat` rows each. Keys, tags and groups come one a row."""
+
+    count: Annotated[int, Meta(ge=0, le=MAX_ROWS_PER_CALL)]
+    repeat: RowCount = 1
+    keys: Annotated[list[Key], PerRow] | None = None
+    tags: RowTags | None = None
+    groups: GroupNames | None = None
+    version: Natural | None = None
+
+
+class Command(Struct, tag=True, tag_field="do", omit_defaults=True, kw_only=True):
+    pass
+
+
+class OnPartition(Command, kw_only=True):
+    partition: Name
+
+
+class Creating(OnPartition, kw_only=True):
+    """Carries the handle's settings, so that the handle works again after `clear`."""
+
+    settings: PartitionSettings | None = None
+
+
+class Open(Creating, kw_only=True):
+    pass
+
+
+class Put(Creating, kw_only=True):
+    rows: NewRows
+    write: Write | None = None
+    seal: bool = False
+
+
+class Admit(Creating, kw_only=True):
+    """Waits until a put of this size may go ahead."""
+
+    rows: Natural
+    groups: GroupNames | None = None
+    repeat: RowCount = 1
+    nbytes: Natural = 0
+    stores: list[int] = []
+    timeout: Seconds | None = None
+
+
+class Update(Creating, kw_only=True):
+    rows: RowRefs
+    write: Write | None = None
+    tags: RowTags | None = None
+    version: Natural | None = None
+    create: bool = False  # keys that are missing become new rows
+    replace_tags: bool = False
+    describe: bool = False  # reply with a Table of the rows as they now are
+    shapes: bool = False  # in that Table
+
+
+class Take(OnPartition, kw_only=True):
+    task: Name | None  # None only with `peek`
+    fields: Names = ()
+    partial: Names = ()
+    writes: Names = ()
+    # Which rows may go.
+    where: Where | None = None
+    whole_groups: bool = False
+    max_staleness: Natural | None = None
+    on_stale: Literal["drop", "regenerate", "wait"] = "drop"
+    order: Order | None = None
+    rows: RowRefs | None = None
+    sampler: Name | None = None
+    sampler_args: bytes = b""
+    # How many.
+    batch_size: RowCount | None = None
+    groups: RowCount | None = None
+    max_tokens: Positive | None = None
+    length: Name | None = None
+    min_size: Natural | None = None  # a short batch will do from here; a sampler is asked from here
+    min_ready: Natural = 0
+    # How they are split.
+    ranks: Ranks | None = None
+    index: Natural | None = None
+    ticket: Key = ""  # names a separate series of batch indexes
+    keep: bool = False  # an index can be asked for again until the partition is cleared
+    micro_tokens: Positive | None = None
+    micro_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1
+    # The call itself.
+    read: Literal["values", "shapes", "nothing"] = "values"
+    peek: bool = False  # wait, but lease nothing
+    poll: bool = False  # rather than wait, grant no rows
+    until: Literal["end", "step"] = "end"
+    instance: int | None = None  # the stream ends if the partition has been cleared since this one
+    lease_timeout: Seconds | None = None
+    timeout: Seconds | None = None
+
+
+class OnLease(OnPartition, kw_only=True):
+    lease: int
+    rows: RowIds  # -1 stands for a masked row, whose values are discarded
+
+
+class Commit(OnLease, kw_only=True):
+    write: Write | None = None
+    tags: RowTags | None = None
+    version: Natural | None = None
+    done: Annotated[list[bool], PerRow] | None = None  # makes it an extend
+    emit: NewRows | None = None
+    emit_write: Write | None = None
+    emit_again: bool = False
+    implicit: bool = False  # a stream moving on, not the caller's own commit
+    instance: int = 0
+
+
+class Release(OnLease, kw_only=True):
+    failed: bool = False
+
+
+class Drop(OnLease, kw_only=True):
+    reason: Name
+    whole_group: bool = True
+
+
+class Get(OnPartition, kw_only=True):
+    rows: RowRefs
+    fields: Names | None = None  # None: all that the rows have
+    partial: Names = ()
+    lease: int | None = None
+    common: bool = False  # leave out fields that some row lacks
+
+
+class Segments(OnPartition, kw_only=True):
+    rows: RowRefs
+    field: Name
+    lease: int | None = None
+
+
+class Describe(OnPartition, kw_only=True):
+    rows: RowRefs | None = None  # None: all
+    missing_ok: bool = False
+    shapes: bool = True
+
+
+class List(Command, kw_only=True):
+    partition: Name | None  # None: all
+    where: Where | None = None
+    keyed_only: bool = False
+
+
+class Count(OnPartition, kw_only=True):
+    where: Where | None = None
+
+
+class Delete(OnPartition, kw_only=True):
+    rows: RowRefs
+    missing_ok: bool = False
+
+
+class Erase(OnPartition, kw_only=True):
+    rows: RowRefs
+    fields: Names
+
+
+class Reset(OnPartition, kw_only=True):
+    task: Name | None = None
+    rows: RowRefs | None = None
+
+
+class CloseGroups(OnPartition, kw_only=True):
+    groups: GroupNames
+
+
+class FailGroups(Creating, kw_only=True):
+    groups: GroupNames
+    reason: Name
+    after: Seconds = 0.0  # later, and only if the group is still incomplete
+
+
+class Seal(Creating, kw_only=True):
+    pass
+
+
+class Clear(OnPartition, kw_only=True):
+    pass
+
+
+class Advance(Creating, kw_only=True):
+    to: Natural | None = None
+
+
+class Watch(Creating, kw_only=True):
+    """Waits until all that it names holds."""
+
+    version: Natural | None = None
+    finished_by: Name | None = None
+    changed_since: int | None = None
+    timeout: Seconds | None = None
+
+
+class Partitions(Command, kw_only=True):
+    pass
+
+
+class Status(Command, kw_only=True):
+    partition: Name | None = None
+    explain: bool = True
+
+
+class Why(OnPartition, kw_only=True):
+    task: Name
+
+
+class History(Command, kw_only=True):
+    partition: Name | None = None
+    row: int | Key | None = None
+
+
+class Stores(Command, kw_only=True):
+    pass
+
+
+class NextQuestion(Command, kw_only=True):
+    """From a sampler's process: answers the last question, and waits for another."""
+
+    sampler: Name
+    answers: int = 0
+    rows: RowIds = []  # to lease
+    result: bytes = b""  # for the caller alone
+    error: str | None = None
+
+
+class Consult(Command, kw_only=True):
+    """A message for a sampler's process that involves no rows."""
+
+    sampler: Name
+    args: bytes
+    timeout: Seconds | None = None
+
+
+class Abandon(Command, kw_only=True):
+    """The caller stopped waiting for this call, and will never see what it was granted. Has no reply."""
+
+    slot: int
+    call: int
+
+
+class Goodbye(Command, kw_only=True):
+    pass
+
+
+class Save(Command, kw_only=True):
+    """The reply's payload is an image. Its bytes stay readable until this connection's next call."""
+
+
+class Load(Command, kw_only=True):
+    """The payload is an image, and `packs` holds its bytes."""
+
+    packs: list[Write]
+    image: bytes = b""  # filled in from the payload
+
+
+LedgerCommand = (
+    Open | Put | Admit | Update | Take | Commit | Release | Drop | Get | Segments | Describe | List | Count | Delete
+    | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why | History
+    | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load
+)  # fmt: skip
+
+
+def writes_of(command: object) -> list[Write]:
+    """The writes of a command that have bytes, in the order in which those travel."""
+    if isinstance(command, Commit):
+        writes = [command.write, command.emit_write]
+    elif isinstance(command, (Put, Update)):
+        writes = [command.write]
+    elif isinstance(command, Load):
+        writes = [*command.packs]
+    else:
+        return []
+    return [write for write in writes if write is not None and write.nbytes]

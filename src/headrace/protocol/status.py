@@ -1,0 +1,79 @@
+"""What a service reports about itself."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class TaskStatus(Struct, kw_only=True):
+    waiting: int  # rows that are not ready for the task's latest take
+    ready: int
+    leased: int
+    finished: int  # since the partition was made, rows since freed included
+    workers: int  # clients that hold a lease or wait for one
+    waiters: int
+    busy_seconds: float  # summed over leases
+    wait_seconds: float  # summed over waits
+    max_staleness_seen: int
+    why: str = ""
+
+
+class GateStatus(Struct, kw_only=True):
+    running: int
+    accepted: int
+    capacity: int
+
+
+class PartitionStatus(Struct, kw_only=True):
+    name: str
+    rows: int = 0
+    rows_put: int = 0
+    nbytes: int = 0
+    groups: int = 0
+    complete_groups: int = 0
+    version: int = 0
+    sealed: bool = False
+    fields: dict[str, int] = {}  # rows on which each is ready
+    tasks: dict[str, TaskStatus] = {}
+    dropped: dict[str, int] = {}  # rows, by reason
+    dropped_groups: dict[str, int] = {}
+    lost: list[int | str] = []  # keys, else ids, of the latest rows that went down with a store
+    set_aside: list[int] = []
+    gate: GateStatus | None = None
+
+
+class StoreStatus(Struct, kw_only=True):
+    id: int
+    address: str
+    capacity_bytes: int
+    ceiling_bytes: int
+    spills: bool = False
+    durable: bool = False
+    up: bool = True
+    stored_bytes: int = 0  # of live cells, wherever they lie
+    memory_bytes: int = 0  # in use, uploads and pinned reads included
+    resident_bytes: int = 0  # that, and freed pages kept for reuse
+    spilled_bytes: int = 0
+
+
+class ServiceStatus(Struct, kw_only=True):
+    time: float
+    uptime_seconds: float
+    clients: int
+    waiting_puts: int
+    partitions: dict[str, PartitionStatus]
+    stores: list[StoreStatus]
+
+
+class Event(Struct, array_like=True, gc=False):
+    """One entry of the ledger's bounded history."""
+
+    time: float
+    what: str
+    partition: str
+    rows: list[int]  # or, with `count`, the first of that many consecutive ids
+    count: int = 0
+    task: str = ""
+    worker: str = ""
+    detail: str = ""
+    began: float | None = None  # of the work or wait that this event ends

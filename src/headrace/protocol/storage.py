@@ -1,0 +1,70 @@
+"""What clients and the ledger may ask of a store. A blob is the bytes of one write."""
+
+from __future__ import annotations
+
+from headrace.protocol.commands import Command
+from headrace.protocol.status import StoreStatus
+from headrace.protocol.types import Natural, Positive
+
+
+class Reserve(Command, kw_only=True):
+    """Makes a blob for the caller to fill through shared memory. It goes with this connection unless claimed."""
+
+    blob: Positive
+    nbytes: Positive
+    overdraw: bool = False
+    new_rows: bool = False  # so that a failing disk stops puts before it stops commits
+
+
+class Upload(Reserve, kw_only=True):
+    """The same, filled from this frame's payload."""
+
+
+class Filled(Command, kw_only=True):
+    """A blob that will not be claimed for a while is complete, so it may spill."""
+
+    blob: int
+
+
+class Read(Command, kw_only=True):
+    spans: list[list[Natural]]  # for each destination, (blob, offset, size) triples
+
+
+class Unpin(Command, kw_only=True):
+    """Has no reply."""
+
+    pin: int
+
+
+class AdoptPin(Command, kw_only=True):
+    """Moves a pin to this connection, which a zero-copy result keeps open."""
+
+    pin: int
+
+
+class Join(Command, kw_only=True):
+    """From a store to the ledger, which from then on gives the orders on this connection."""
+
+    store: StoreStatus
+    blobs: list[int]
+
+
+class Claim(Command, kw_only=True):
+    """The ledger takes these blobs over from their writer. A durable store answers once they are on disk."""
+
+    blobs: list[int]
+
+
+class Discard(Command, kw_only=True):
+    """Has no reply."""
+
+    blobs: list[int] = []
+    ranges: dict[int, list[int]] = {}  # (offset, size) pairs of blobs that stay
+
+
+class Ping(Command, kw_only=True):
+    """Answered with the store's usage."""
+
+
+StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin
+StoreOrder = Claim | Discard | Ping

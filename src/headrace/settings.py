@@ -1,0 +1,116 @@
+"""A service's settings, and the limits that hold for every service."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.errors import InvalidArgument
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+MAX_REQUEST_BYTES = 128 * MIB  # keys, tags and shapes of one call; values do not count
+MAX_ROWS_PER_CALL = 2**20
+MAX_FIELDS = 4096  # of one partition
+MAX_TASKS = 1024  # of one partition
+MAX_NAME_CHARS = 1024  # partitions, fields, tasks, keys, groups and tag names
+MAX_TAGS = 1024  # of one row in one call
+MAX_TAG_BYTES = 1 * MIB
+MAX_RANKS = 65536
+INLINE_BYTES = 256 * KIB  # up to here, bytes in the call beat a second trip for shared memory
+
+ADDRESS_VARIABLE = "HEADRACE_ADDRESS"
+SECRET_VARIABLE = "HEADRACE_SECRET"
+TRANSPORT_VARIABLE = "HEADRACE_TRANSPORT"
+
+_Positive = Annotated[int, Meta(ge=1)]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The arguments of `serve`; docs/api.md describes each."""
+
+    listen: str = "127.0.0.1:0"
+    advertise: str | None = None
+    secret: Annotated[str, Meta(min_length=1)] | None = None
+    join: str | None = None
+    store: bool = True
+    capacity_bytes: _Positive | None = None
+    ceiling_bytes: _Positive | None = None
+    max_rows: _Positive | None = None
+    spill_dir: str | None = None
+    state_dir: str | None = None
+    fsync: bool = False
+    replicas: Annotated[int, Meta(ge=1, le=8)] = 1
+    host_timeout: Annotated[float, Meta(ge=0.1, le=86400)] = 30.0
+    metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    samplers: tuple[str, ...] = ()  # only the names; the owner runs them
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name != "secret")
+        return f"Settings({', '.join(shown)})"
+
+
+def parse_settings(given: dict[str, Any]) -> Settings:
+    for name in ("spill_dir", "state_dir"):
+        if isinstance(given.get(name), (str, os.PathLike)):
+            given = {**given, name: str(Path(given[name]).expanduser().absolute())}
+    try:
+        settings = msgspec.convert(given, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"bad service setting: {error}") from None
+    split_address(settings.listen)
+    if settings.join is not None:
+        split_address(settings.join)
+        if not settings.store:
+            raise InvalidArgument("a process that joins a service is a store, so store=False leaves it no job")
+    if settings.fsync and settings.state_dir is None:
+        raise InvalidArgument("fsync=True needs a state_dir")
+    capacity, ceiling = budget(settings)
+    if ceiling < capacity:
+        raise InvalidArgument(f"ceiling_bytes ({ceiling}) is below capacity_bytes ({capacity})")
+    return settings
+
+
+def budget(settings: Settings) -> tuple[int, int]:
+    """The capacity and ceiling of this host's store."""
+    capacity = settings.capacity_bytes
+    if capacity is None:
+        capacity = settings.ceiling_bytes // 2 if settings.ceiling_bytes else memory_limit() // 4
+    return capacity, settings.ceiling_bytes or 2 * capacity
+
+
+def memory_limit(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The least that the host, this process's cgroup and its ancestors allow."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers in ("", "memory"):
+            leaf = Path(path.lstrip("/"))
+            for folder in (leaf, *leaf.parents):
+                file = cgroups / controllers / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
+                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
+    bracketed = host.startswith("[") and host.endswith("]")
+    if not host or (":" in host and not bracketed) or not (port.isascii() and port.isdigit()) or int(port) > 65535:
+        raise InvalidArgument(f"{address!r} is not an address: expected HOST:PORT, or [HOST]:PORT for IPv6")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
