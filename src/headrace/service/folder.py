@@ -1,0 +1,86 @@
+"""A state folder's lock, and the identity that lets clients find a restarted process where they left it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import secrets
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from headrace.errors import CorruptData, InvalidArgument, OutOfSpace, Unavailable
+from headrace.store.disk import sync_folder
+
+FORMAT = 1
+LOCK_PATIENCE_SECONDS = 1.0  # a process that has just been killed takes a moment to let go
+
+
+def new_id() -> int:
+    return secrets.randbits(62) + 1
+
+
+class Identity(Struct):
+    format: int = FORMAT
+    role: str = "ledger"  # or "store"
+    service: int = field(default_factory=new_id)
+    store: int = field(default_factory=new_id)
+    secret: str = field(default_factory=lambda: secrets.token_urlsafe(32))
+    port: int = 0
+
+
+class _Format(Struct):
+    format: int
+
+
+class StateFolder:
+    def __init__(self, path: Path, role: str) -> None:
+        self.path, self._file = path, path / "identity.json"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise InvalidArgument(f"cannot use {path} as a state folder: {error.strerror}") from None
+        self._take_lock()
+        self.is_new = not self._file.exists()
+        if self.is_new and any(path.glob("journal-*")):
+            raise CorruptData(f"{self._file} is missing")
+        self.identity = Identity(role=role) if self.is_new else self._read()
+        if self.identity.role != role:
+            raise InvalidArgument(f"{path} is the state folder of a {self.identity.role}, not of a {role}")
+
+    def _take_lock(self) -> None:
+        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+        while True:
+            try:
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"another service is using the state folder {self.path}") from None
+                time.sleep(0.02)
+
+    def _read(self) -> Identity:
+        try:
+            data = self._file.read_bytes()
+            if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
+                raise CorruptData(f"{self._file} has format {found}, and this release reads up to format {FORMAT}")
+            return msgspec.json.decode(data, type=Identity)
+        except (msgspec.DecodeError, UnicodeError):
+            raise CorruptData(f"{self._file} is damaged") from None  # the decoder's words might quote the secret
+
+    def save(self, identity: Identity) -> None:
+        if identity == self.identity and not self.is_new:
+            return
+        draft = self.path / "identity.draft"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(msgspec.json.encode(identity))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.rename(self._file)
+            sync_folder(self.path)
+        except OSError as error:
+            raise OutOfSpace(f"cannot write to {self.path}: {error.strerror}") from None
+        self.identity, self.is_new = identity, False

@@ -1,0 +1,113 @@
+"""What every process of the service does with a client's frames, ledger or not."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from headrace.errors import Error, InvalidArgument
+from headrace.protocol import commands, storage
+from headrace.protocol.framing import bad_argument
+from headrace.protocol.handshake import Hello
+from headrace.protocol.replies import Failed, Reply, Waiting
+from headrace.service.connection import Connection
+from headrace.service.fleet import SWEEPS_PER_TIMEOUT
+from headrace.service.node import StoreNode
+
+log = logging.getLogger("headrace")
+
+_decode = msgspec.msgpack.Decoder(commands.LedgerCommand | storage.StoreCommand | storage.Join).decode
+_FOR_THE_STORE = frozenset(storage.StoreCommand.__args__)
+_UNANSWERED = (storage.Unpin, commands.Abandon)
+
+
+@dataclass(eq=False, slots=True)
+class Visitor:
+    connection: Connection
+    hello: Hello
+    call: int | None = None  # the one call that it may have open
+    slot: int = 0
+    open_sweeps: int = 0
+    stalled_sweeps: int = 0
+
+
+class FrontDesk:
+    def __init__(self, node: StoreNode | None) -> None:
+        self.node = node
+        self.visitors: dict[Connection, Visitor] = {}
+
+    def admit(self, connection: Connection, hello: Hello) -> Visitor:
+        visitor = self.visitors[connection] = Visitor(connection, hello)
+        connection.on_frame = partial(self._frame, visitor)
+        connection.on_close.append(self.leave)
+        return visitor
+
+    def leave(self, connection: Connection) -> None:
+        self.visitors.pop(connection, None)
+        if self.node is not None:
+            self.node.forget(connection)
+
+    def _frame(
+        self, visitor: Visitor, connection: Connection, slot: int, call: int, body: memoryview, payload: int
+    ) -> None:
+        try:
+            command = _decode(body)
+        except msgspec.ValidationError as error:
+            command = bad_argument(error)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            log.warning("closed a connection that sent an unreadable frame")
+            return connection.close()
+        if not isinstance(command, _UNANSWERED):
+            if visitor.call is not None:
+                log.warning("closed a connection that made a call during another")
+                return connection.close()
+            visitor.call, visitor.slot, visitor.open_sweeps = call, slot, 0
+        try:
+            if isinstance(command, Error):
+                raise command
+            if type(command) not in _FOR_THE_STORE:
+                self.for_the_ledger(visitor, command, payload)
+            elif self.node is None:
+                raise InvalidArgument("this process has no store")
+            else:
+                self.node.handle(connection, command, payload, partial(self.answer, visitor))
+        except Error as error:
+            self.refuse(visitor, Failed.of(error), payload)
+        return None
+
+    def refuse(self, visitor: Visitor, reply: Reply, payload: int) -> None:
+        if payload:
+            visitor.connection.skip_payload(partial(self.answer, visitor, reply))
+        else:
+            self.answer(visitor, reply)
+
+    def for_the_ledger(self, visitor: Visitor, command: Any, payload: int) -> None:
+        raise InvalidArgument("this address is a store's; connect to the service that it joined")
+
+    @property
+    def edition(self) -> int:
+        return 0
+
+    def answer(self, visitor: Visitor, reply: Reply, payload: Any = None, then: Any = None) -> None:
+        call, visitor.call = visitor.call, None
+        visitor.connection.send(reply, call or 0, self.edition, payload, then)
+
+    def sweep(self) -> None:
+        """Drops connections that are stuck in mid-frame, and shows those that wait that the service lives."""
+        for visitor in list(self.visitors.values()):
+            connection = visitor.connection
+            visitor.stalled_sweeps = visitor.stalled_sweeps + 1 if connection.stalled() else 0
+            if visitor.stalled_sweeps >= SWEEPS_PER_TIMEOUT:
+                log.warning("closed a connection of %s that stalled in mid-frame", visitor.hello.worker or "a client")
+                connection.close()
+            elif visitor.call is not None and not connection.receiving:
+                visitor.open_sweeps += 1
+                connection.send(Waiting(self.why(visitor)), visitor.call, self.edition)
+
+    def why(self, visitor: Visitor) -> str:
+        """The reason to give for a wait, once it has grown long."""
+        return ""

@@ -1,0 +1,167 @@
+"""The ledger's part of a state folder: `snapshot-N`, and `journal-N` with every fact since.
+
+Both are sequences of records: a marker, the body's size and CRC-32, then the body. A snapshot has one record, an image;
+each of a journal's is the facts of one step, so a step is replayed wholly or not at all.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from headrace.errors import CorruptData, OutOfSpace
+from headrace.ledger import Ledger
+from headrace.ledger.facts import AnyFact, Fact
+from headrace.protocol import commands
+from headrace.settings import KIB, MIB
+from headrace.store.disk import sync_folder, write_at
+
+log = logging.getLogger("headrace")
+
+MARKER = b"\xffHR1"
+RECORD = struct.Struct("<4sQI")
+COMPACT_FROM_BYTES = 16 * MIB
+# Disk is claimed before a step runs, since one cannot be undone. Puts stop first, so that the rest can free space.
+HEADROOM_FOR_PUTS, HEADROOM = 1 * MIB, 64 * KIB
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[AnyFact]).decode
+_READ_ONLY = (
+    commands.Get, commands.Segments, commands.Describe, commands.List, commands.Count, commands.Status, commands.Why,
+    commands.History, commands.Partitions, commands.Stores, commands.Abandon,
+)  # fmt: skip
+
+
+def record(body: bytes) -> bytes:
+    return RECORD.pack(MARKER, len(body), zlib.crc32(body)) + body
+
+
+def _body_at(data: bytes, at: int) -> bytes | None:
+    if at + RECORD.size > len(data):
+        return None
+    marker, size, checksum = RECORD.unpack_from(data, at)
+    body = data[at + RECORD.size : at + RECORD.size + size] if marker == MARKER and size <= len(data) else b""
+    return body if body and len(body) == size and zlib.crc32(body) == checksum else None
+
+
+def read_records(path: Path) -> Iterator[bytes]:
+    """A torn tail ends the file. Damage with a sound record after it is not a torn tail."""
+    data, at = path.read_bytes(), 0
+    while (body := _body_at(data, at)) is not None:
+        yield body
+        at += RECORD.size + len(body)
+    later = at
+    while (later := data.find(MARKER, later + 1)) >= 0:
+        if _body_at(data, later) is not None:
+            raise CorruptData(f"{path} is damaged at byte {at}")
+
+
+class Journal:
+    def __init__(self, folder: Path, ledger: Ledger, fsync: bool) -> None:
+        """Replays the folder into `ledger`, which must be new."""
+        self._folder, self._fsync = folder, fsync
+        self._fd, self._end, self._allocated = -1, 0, 0
+        self._generation = max(self._generations("snapshot"), default=0)
+        self._limit = COMPACT_FROM_BYTES
+        if max(self._generations("journal"), default=0) > self._generation:
+            newest = self._path("journal", max(self._generations("journal")))
+            if newest.stat().st_size:  # an empty one is from a compaction that did not finish
+                raise CorruptData(f"{newest.with_name(newest.name.replace('journal', 'snapshot'))} is missing")
+        self._replay(ledger)
+        self._fd = os.open(self._path("journal"), os.O_RDWR | os.O_CREAT, 0o600)
+        os.ftruncate(self._fd, self._end)
+        self._allocated = self._end
+        sync_folder(folder)
+        self._remove_others()
+
+    def _path(self, kind: str, generation: int | None = None) -> Path:
+        return self._folder / f"{kind}-{self._generation if generation is None else generation}"
+
+    def _generations(self, kind: str) -> list[int]:
+        numbers = (path.name.removeprefix(f"{kind}-") for path in self._folder.glob(f"{kind}-*"))
+        return [int(number) for number in numbers if number.isdigit()]
+
+    def _replay(self, ledger: Ledger) -> None:
+        path = self._path("snapshot")
+        try:
+            if self._generation:
+                [image] = read_records(path)
+                ledger.restore(image)
+                self._limit = max(self._limit, 2 * len(image))
+            path = self._path("journal")
+            for body in read_records(path) if self._generation or path.exists() else ():
+                for fact in _decode(body):
+                    ledger.replay(fact)
+                ledger.state.blobs.garbage.clear()
+                self._end += RECORD.size + len(body)
+        except FileNotFoundError:
+            raise CorruptData(f"{path} is missing") from None
+        except (LookupError, ValueError, TypeError, ArithmeticError, msgspec.DecodeError) as error:
+            named = isinstance(error, CorruptData) and str(path) in str(error)
+            raise (error if named else CorruptData(f"{path} is damaged: {error!r}")) from None
+
+    def make_room(self, command: commands.Command, request_bytes: int) -> None:
+        """Raises `OutOfSpace` if the command's facts might not fit on the disk."""
+        if isinstance(command, _READ_ONLY):
+            return
+        adds = isinstance(command, (commands.Put, commands.Update, commands.Load))
+        image = len(command.image) if isinstance(command, commands.Load) else 0
+        needed = self._end + 4 * request_bytes + image + (HEADROOM_FOR_PUTS if adds else HEADROOM)
+        if needed > self._allocated and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self._fd, self._allocated, needed + HEADROOM_FOR_PUTS - self._allocated)
+            except OSError as error:
+                raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from None
+            self._allocated = needed + HEADROOM_FOR_PUTS
+
+    def append(self, facts: list[Fact]) -> None:
+        data = record(_encode(facts))
+        try:
+            write_at(self._fd, data, self._end)
+            if self._fsync:
+                os.fsync(self._fd)
+        except OSError as error:
+            raise OutOfSpace(f"cannot write to {self._path('journal')}: {error.strerror}") from None
+        self._end += len(data)
+        self._allocated = max(self._allocated, self._end)
+
+    @property
+    def overgrown(self) -> bool:
+        return self._end > self._limit
+
+    def compact(self, snapshot: Callable[[], bytes]) -> None:
+        """The rename is the moment of change: before it the old pair counts, after it the new."""
+        image, following, fd = snapshot(), self._generation + 1, -1
+        draft = self._folder / "snapshot.draft"
+        try:
+            fd = os.open(self._path("journal", following), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(record(image))
+                file.flush()
+                os.fsync(file.fileno())
+            sync_folder(self._folder)
+            draft.rename(self._path("snapshot", following))
+        except OSError as error:
+            log.warning("cannot compact the journal in %s: %s", self._folder, error.strerror)
+            self._limit += COMPACT_FROM_BYTES
+            if fd >= 0:
+                os.close(fd)
+        else:
+            os.close(self._fd)
+            sync_folder(self._folder)
+            self._fd, self._generation, self._end, self._allocated = fd, following, 0, 0
+            self._limit = max(COMPACT_FROM_BYTES, 2 * len(image))
+        self._remove_others()
+
+    def _remove_others(self) -> None:
+        others = [self._path(kind, n) for kind in ("snapshot", "journal") for n in self._generations(kind)]
+        for path in {*others, self._folder / "snapshot.draft"} - {self._path("snapshot"), self._path("journal")}:
+            with suppress(FileNotFoundError):
+                path.unlink()

@@ -1,0 +1,304 @@
+"""A store as its clients and the ledger see it: budgets, pins, claims and spilling."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from headrace.errors import Error, InvalidArgument, OutOfSpace
+from headrace.protocol import storage
+from headrace.protocol.framing import triples
+from headrace.protocol.replies import Delivery, Done, Failed, Gone, NoRoom, Reply, Reserved
+from headrace.protocol.status import StoreStatus
+from headrace.service.connection import Connection
+from headrace.settings import INLINE_BYTES, MIB, format_bytes
+from headrace.store.blobs import Blob, Missing, Store
+
+log = logging.getLogger("headrace")
+
+IDLE_SECONDS = 600.0  # freed pages are kept for longer than a training step, then given back
+SPILL_FROM, SPILL_TO = 0.85, 0.7  # of the capacity
+SPILL_BATCH_BYTES = 16 * MIB
+
+Answer = Callable[..., None]  # takes a reply, and optionally a payload and a callback for when that is sent
+
+
+class StoreNode:
+    def __init__(self, store: Store, status: StoreStatus, fsync: bool) -> None:
+        self.store, self._status, self._fsync = store, status, fsync
+        self.id = status.id
+        self._owners: dict[int, Connection] = {}  # of blobs not yet claimed
+        self._filling: dict[int, Connection] = {}  # blobs that a payload is streaming into
+        self._pins: dict[int, tuple[Connection, set[Blob]]] = {}
+        self._pin_serial = itertools.count(1)
+        self._spilling = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_write = 0.0
+        self._writes = 0
+
+    def status(self) -> StoreStatus:
+        status, arena = self._status, self.store.arena
+        status.memory_bytes, status.resident_bytes, status.spilled_bytes = (
+            arena.used,
+            arena.resident,
+            self.store.spilled,
+        )
+        return status
+
+    def inventory(self) -> list[int]:
+        return [blob.id for blob in self.store.blobs.values() if blob.claimed]
+
+    def spawn(self, work: Coroutine[Any, Any, Any], answer: Answer) -> None:
+        """Answers with what the work returns or raises."""
+
+        async def run() -> None:
+            try:
+                reply = await work
+            except Error as error:
+                reply = Failed.of(error)
+            if reply is not None:
+                answer(reply)
+
+        task = asyncio.get_running_loop().create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    # Clients
+
+    def handle(self, connection: Connection, command: storage.StoreCommand, payload: int, answer: Answer) -> None:
+        if isinstance(command, storage.Unpin):
+            if (pin := self._pins.pop(command.pin, None)) is not None:
+                self.store.unpin(pin[1])
+        elif isinstance(command, storage.Read):
+            self._read(connection, command.spans, answer)
+        elif isinstance(command, storage.Upload):
+            self._upload(connection, command, payload, answer)
+        elif isinstance(command, storage.Reserve):
+            if command.overdraw and self._status.spills:
+                self.spawn(self._reserve_after_spilling(connection, command), answer)
+            else:
+                answer(self._reserve(connection, command))
+        elif isinstance(command, storage.Filled):
+            if self._owners.get(command.blob) is connection:
+                self.store.allow_spill(self.store.blobs[command.blob])
+            answer(Done())
+        elif command.pin in self._pins:
+            self._pins[command.pin] = (connection, self._pins[command.pin][1])
+            answer(Done())
+        else:
+            answer(Gone())
+
+    def forget(self, connection: Connection) -> None:
+        """A writer that has gone leaks no bytes, and a reader pins none."""
+        for table in (self._owners, self._filling):
+            for blob in [blob for blob, owner in table.items() if owner is connection]:
+                del table[blob]
+                self.store.free(blob)
+        for pin in [pin for pin, (owner, _) in self._pins.items() if owner is connection]:
+            self.store.unpin(self._pins.pop(pin)[1])
+
+    def has_room(self, nbytes: int, overdraw: bool) -> bool:
+        store = self.store
+        if overdraw:
+            return store.arena.used + nbytes <= store.ceiling
+        # What a restart left on disk counts against the budget, unless the disk is meant as an overflow.
+        return store.arena.used + (0 if self._status.spills else store.spilled) + nbytes <= store.capacity
+
+    def create(self, connection: Connection, blob: int, nbytes: int) -> tuple[list[int], list[int]]:
+        made = self.store.create(blob, nbytes)
+        self._owners[blob] = connection
+        self._writes += 1
+        return made
+
+    def _reserve(self, connection: Connection, command: storage.Reserve, why: str = "") -> Reply:
+        if self.has_room(command.nbytes, command.overdraw):
+            return Reserved(*self.create(connection, command.blob, command.nbytes))
+        if not command.overdraw:
+            return NoRoom()
+        store = self.store
+        raise OutOfSpace(
+            f"{format_bytes(command.nbytes)} more would take the store at {self._status.address} past its ceiling of "
+            f"{format_bytes(store.ceiling)}, with {format_bytes(store.arena.used)} in use"
+            + (why or "; raise capacity_bytes or ceiling_bytes, or set spill_dir")
+        )
+
+    async def _reserve_after_spilling(self, connection: Connection, command: storage.Reserve) -> Reply | None:
+        why = ""
+        try:
+            await self._spill(self.store.capacity - command.nbytes)
+        except Error as error:
+            if command.new_rows and not self.has_room(command.nbytes, overdraw=False):
+                raise OutOfSpace(f"the store at {self._status.address} is full, and {error}") from None
+            why = f", and {error}"
+        return None if connection.closed else self._reserve(connection, command, why)
+
+    def _upload(self, connection: Connection, command: storage.Upload, payload: int, answer: Answer) -> None:
+        reserved = self.store.blobs[command.blob] if self._owners.get(command.blob) is connection else None
+        if payload != command.nbytes or (reserved and (reserved.size != payload or not reserved.resident)):
+            raise InvalidArgument(f"an upload of {command.nbytes} bytes came with {payload}")
+        if reserved is not None:
+            extents = self.store.extents(reserved, 0, payload)
+        elif self.has_room(payload, command.overdraw):
+            extents = self.create(connection, command.blob, payload)[0]
+        else:
+            connection.skip_payload(partial(answer, NoRoom()))
+            return
+        self.receive(connection, [command.blob], extents, partial(answer, Done()))
+
+    def receive(self, connection: Connection, blobs: list[int], extents: list[int], then: Callable[[], None]) -> None:
+        """Fills blobs from the payload. Until then, nobody can claim or free them under the socket."""
+        for blob in blobs:
+            self._filling[blob] = self._owners.pop(blob)
+
+        def filled() -> None:
+            for blob in blobs:
+                self._owners[blob] = self._filling.pop(blob)
+            then()
+
+        connection.receive_payload(self.store.views(extents), filled)
+
+    def deliver(
+        self, connection: Connection, spans: list[list[int]]
+    ) -> tuple[Delivery, list[memoryview] | None, Callable[[], None] | None] | None:
+        """The bytes as a reply's payload, or as pinned shared memory. None if some are not in memory."""
+        extents, blobs = self.store.resolve(spans)
+        if self.store.spilled and not all(blob.resident for blob in blobs):
+            return None
+        self.store.pin(blobs)
+        if connection.local and sum(sum(each[1::2]) for each in extents) > INLINE_BYTES:
+            pin = next(self._pin_serial)
+            self._pins[pin] = (connection, blobs)
+            return Delivery(pin, extents), None, None
+        views = [view for each in extents for view in self.store.views(each)]
+        return Delivery(), views, partial(self.store.unpin, blobs)
+
+    def _read(self, connection: Connection, spans: list[list[int]], answer: Answer) -> None:
+        try:
+            delivery = self.deliver(connection, spans)
+        except Missing:
+            return answer(Gone())
+        if delivery is not None:
+            return answer(*delivery)
+        store, views, cold = self.store, list[memoryview](), dict[int, list[tuple[int, memoryview]]]()
+        blobs = store.resolve(spans)[1]
+        for blob, offset, size in (span for each in spans for span in triples(each) if span[2]):
+            if store.blobs[blob].resident:
+                views += store.views(store.extents(store.blobs[blob], offset, size))
+            else:
+                views.append(memoryview(bytearray(size)))
+                cold.setdefault(blob, []).append((offset, views[-1]))
+        store.pin(blobs)
+        return self.spawn(self._read_cold(cold, blobs, partial(answer, Delivery(), views)), answer)
+
+    async def _read_cold(
+        self, cold: dict[int, list[tuple[int, memoryview]]], pinned: set[Blob], send: Callable[..., None]
+    ) -> None:
+        backend = self.store.backend
+
+        def read() -> None:
+            assert backend is not None
+            for blob, pieces in cold.items():
+                backend.read(blob, pieces)
+
+        try:
+            await asyncio.to_thread(read)
+        except BaseException:
+            self.store.unpin(pinned)
+            raise
+        send(partial(self.store.unpin, pinned))
+
+    # The ledger
+
+    def claim_now(self, ids: Sequence[int]) -> Reply | None:
+        """None if it would block; then `claim` does it."""
+        if not all(blob in self._owners for blob in ids):
+            return Gone()
+        blobs = [self.store.blobs[blob] for blob in ids]
+        if self._status.durable:
+            if self._fsync or sum(blob.size for blob in blobs) > INLINE_BYTES:
+                return None
+            try:
+                self._write(blobs, [self.store.contents(blob) for blob in blobs])
+            except Error as error:
+                self.discard(storage.Discard(blobs=list(ids)))
+                return Failed.of(error)
+        for blob in blobs:
+            self._owners.pop(blob.id, None)
+        self._claimed(blobs)
+        return Done()
+
+    async def claim(self, ids: Sequence[int]) -> Reply:
+        if (reply := self.claim_now(ids)) is not None:
+            return reply
+        blobs = [self.store.blobs[blob] for blob in dict.fromkeys(ids)]
+        for blob in blobs:
+            del self._owners[blob.id]
+        try:
+            await self._save(blobs)
+        except Error as error:
+            self.discard(storage.Discard(blobs=list(ids)))
+            return Failed.of(error)
+        self._claimed(blobs)
+        return Done()
+
+    def _claimed(self, blobs: list[Blob]) -> None:
+        store = self.store
+        for blob in blobs:
+            if not blob.freed:
+                store.claim(blob)
+        if self._status.spills and store.arena.used > SPILL_FROM * store.capacity and not self._spilling.locked():
+            self.spawn(self._spill(int(SPILL_TO * store.capacity)), lambda failed: log.warning("%s", failed.message))
+
+    def discard(self, order: storage.Discard) -> None:
+        for blob, ranges in order.ranges.items():
+            self.store.trim(blob, ranges)
+        for blob in order.blobs:
+            if blob not in self._filling:
+                self._owners.pop(blob, None)
+                self.store.free(blob)
+
+    # The backend
+
+    def _write(self, blobs: list[Blob], contents: list[Any]) -> None:
+        assert self.store.backend is not None
+        for blob, pieces in zip(blobs, contents):
+            if not blob.saved:
+                self.store.backend.write(blob.id, blob.size, pieces)
+                blob.saved = True
+
+    async def _save(self, blobs: list[Blob]) -> None:
+        self.store.pin(blobs)
+        try:
+            await asyncio.to_thread(self._write, blobs, [self.store.contents(blob) for blob in blobs])
+        finally:
+            self.store.unpin(blobs)
+
+    async def _spill(self, target: int) -> None:
+        """Moves the coldest blobs out until memory in use is down to `target`, or nothing more can go."""
+        store = self.store
+        async with self._spilling:
+            while (excess := min(store.arena.used - target, SPILL_BATCH_BYTES)) > 0:
+                batch = []
+                for blob in (blob for blob in store.spillable.values() if not blob.pins):
+                    batch.append(blob)
+                    if (excess := excess - blob.live) <= 0:
+                        break
+                if not batch:
+                    return
+                try:
+                    await self._save(batch)
+                finally:
+                    for blob in batch:
+                        if blob.saved:
+                            store.evict(blob)
+
+    def rest(self, now: float) -> None:
+        """Called now and then. Gives freed pages back once nothing has been written for a long time."""
+        if self._writes:
+            self._writes, self._last_write = 0, now
+        elif now - self._last_write > IDLE_SECONDS:
+            self.store.arena.shrink_to(0)

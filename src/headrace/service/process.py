@@ -1,0 +1,151 @@
+"""Assembles a service from its settings, and runs it until told to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from headrace.errors import InvalidArgument
+from headrace.ledger import Ledger
+from headrace.protocol.handshake import Started, Welcome
+from headrace.protocol.status import StoreStatus
+from headrace.service.fleet import SWEEPS_PER_TIMEOUT
+from headrace.service.folder import Identity, StateFolder, new_id
+from headrace.service.frontdesk import FrontDesk
+from headrace.service.journal import Journal
+from headrace.service.listener import Listener
+from headrace.service.member import Member
+from headrace.service.node import StoreNode
+from headrace.service.peer import dial
+from headrace.service.server import Server, now
+from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, split_address
+from headrace.store.backend import Backend
+from headrace.store.blobs import Store
+from headrace.store.disk import Disk, ScratchDisk
+
+log = logging.getLogger("headrace")
+
+
+async def run(settings: Settings, announce: Callable[[Started], None], owner_fds: tuple[int, ...] = ()) -> None:
+    """Ends on SIGTERM or SIGINT, or when one of `owner_fds` becomes readable."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    for fd in owner_fds:
+        loop.add_reader(fd, stop.set)
+    _prepare_process()
+    with ExitStack() as cleanup:
+        start = _start_ledger if settings.join is None else _start_store
+        desk, started, welcome, lifetime = await start(settings, cleanup)
+        announce(started)
+        sweeping = loop.create_task(_sweep(desk, welcome.host_timeout / SWEEPS_PER_TIMEOUT))
+        ends = [loop.create_task(stop.wait()), sweeping, *([loop.create_task(lifetime.stay())] if lifetime else [])]
+        for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
+            ended.result()
+
+
+def _prepare_process() -> None:
+    with suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # The ledger makes many objects and few cycles.
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
+
+
+async def _sweep(desk: FrontDesk, interval: float) -> None:
+    while True:
+        await asyncio.sleep(interval)
+        desk.sweep()
+        if desk.node is not None:
+            desk.node.rest(now())
+
+
+def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Listener:
+    host, port = split_address(settings.listen)
+    listener = Listener(join_address(host, port or identity.port))
+    cleanup.callback(listener.close)
+    return listener
+
+
+def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitStack) -> StoreNode:
+    backend: Backend | None = None
+    try:
+        if settings.state_dir is not None:
+            backend = Disk(Path(settings.state_dir, "blobs"), settings.fsync)  # what is there has no need to spill
+        elif settings.spill_dir is not None:
+            backend = ScratchDisk(Path(settings.spill_dir))
+    except OSError as error:
+        raise InvalidArgument(f"cannot use {settings.state_dir or settings.spill_dir}: {error.strerror}") from None
+    if backend is not None:
+        cleanup.callback(backend.close)
+    capacity, ceiling = budget(settings)
+    status = StoreStatus(
+        id=identity.store,
+        address=address,
+        capacity_bytes=capacity,
+        ceiling_bytes=ceiling,
+        spills=settings.spill_dir is not None,
+        durable=settings.state_dir is not None,
+    )
+    return StoreNode(Store(capacity, ceiling, backend), status, settings.fsync)
+
+
+async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDesk, Started, Welcome, Member | None]:
+    folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "ledger")
+    identity = folder.identity if folder else Identity()
+    listener = _listen(settings, identity, cleanup)
+    secret = settings.secret or os.environ.get(SECRET_VARIABLE) or identity.secret
+    ledger, journal, address = Ledger(settings, identity.service, now()), None, listener.address(settings.advertise)
+    if folder is not None:
+        folder.save(replace(identity, secret=secret, port=listener.port))
+        journal = Journal(folder.path, ledger, settings.fsync)
+        ledger.resume(now())
+    node = _node(settings, identity, address, cleanup) if settings.store else None
+    server = Server(ledger, node, journal)
+    server.carry_out(ledger.tick(now()))
+    welcome = Welcome(
+        b"",
+        identity.service,
+        store=node.id if node else 0,
+        arena=new_id(),
+        durable=folder is not None,
+        replicas=settings.replicas,
+        host_timeout=settings.host_timeout,
+    )
+    listener.start(secret, welcome, node.store.arena.fd if node else None, server.admit)
+    return server, Started(address, secret), welcome, None
+
+
+async def _start_store(settings: Settings, cleanup: ExitStack) -> tuple[FrontDesk, Started, Welcome, Member | None]:
+    ledger = settings.join or ""
+    folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "store")
+    known = folder.identity if folder and not folder.is_new else None
+    given = settings.secret or os.environ.get(SECRET_VARIABLE) or (known.secret if known else None)
+    sock, theirs, secret = await dial(ledger, given)
+    if known is not None and known.service != theirs.service:
+        raise InvalidArgument(
+            f"{settings.state_dir} holds the bytes of another service than the one at {settings.join}"
+        )
+    identity, route = folder.identity if folder else Identity(), sock.getsockname()[0]
+    if settings.listen == Settings().listen:  # whoever reaches the ledger can reach this host the same way
+        settings = replace(settings, listen=join_address(route, 0))
+    listener = _listen(settings, identity, cleanup)
+    if folder is not None:
+        folder.save(replace(identity, service=theirs.service, secret=secret, port=listener.port))
+    address = listener.address(settings.advertise, route)
+    node = _node(settings, identity, address, cleanup)
+    desk, member = FrontDesk(node), Member(node, ledger, secret, theirs)
+    welcome = replace(theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None)
+    listener.start(secret, welcome, node.store.arena.fd, desk.admit)
+    await member.join(sock)
+    return desk, Started(address, secret), welcome, member

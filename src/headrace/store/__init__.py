@@ -1,0 +1,1 @@
+"""Keeps opaque bytes, and knows nothing of rows."""

@@ -1,0 +1,26 @@
+"""Where blobs go when they must outlive the store's process, or make room in its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+Pieces = Sequence[tuple[int, memoryview]]  # each with its offset in the blob
+
+
+class Backend(Protocol):
+    """Only moves and keeps bytes. Calls may block, and may come from several threads, for different blobs."""
+
+    def write(self, blob: int, size: int, pieces: Pieces) -> None:
+        """All or nothing; raises `OutOfSpace` or `Unavailable`. What lies between the pieces is never read."""
+
+    def read(self, blob: int, pieces: Pieces) -> None:
+        """Fills the pieces, or raises `NotFound`, `CorruptData` or `Unavailable`."""
+
+    def delete(self, blob: int) -> None:
+        """Does nothing for a blob that it lacks."""
+
+    def inventory(self) -> dict[int, int]:
+        """The size of each blob that an earlier process left."""
+
+    def close(self) -> None: ...

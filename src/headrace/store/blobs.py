@@ -1,0 +1,185 @@
+"""The blobs of one store: where each of their live bytes lies, and who is reading them."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from headrace.errors import InvalidArgument
+from headrace.protocol.framing import pairs, triples
+from headrace.store.arena import ALIGNMENT, Arena
+from headrace.store.backend import Backend, Pieces
+from headrace.store.extents import round_up
+
+_START = itemgetter(0)
+
+
+@dataclass(eq=False, slots=True)
+class Blob:
+    id: int
+    size: int
+    pieces: list[tuple[int, int, int]]  # (offset, size, place in the arena) of what is live, in order
+    live: int
+    resident: bool = True
+    claimed: bool = False
+    saved: bool = False  # in the backend
+    freed: bool = False
+    pins: int = 0
+    unwanted: list[tuple[int, int]] = field(default_factory=list)  # places to release once nobody reads
+
+
+class Missing(Exception):
+    """The bytes asked for are not, or no longer, here."""
+
+
+class Store:
+    def __init__(self, capacity: int, ceiling: int, backend: Backend | None = None) -> None:
+        self.capacity, self.ceiling, self.backend = capacity, ceiling, backend
+        self.arena = Arena(capacity, ceiling)
+        self.blobs: dict[int, Blob] = {}
+        self.spillable: OrderedDict[int, Blob] = OrderedDict()  # complete and resident, coldest first
+        self.spilled = 0
+        for blob, size in (backend.inventory() if backend else {}).items():
+            self.blobs[blob] = Blob(blob, size, [(0, size, 0)], size, resident=False, claimed=True, saved=True)
+            self.spilled += size
+
+    def create(self, blob_id: int, size: int) -> tuple[list[int], list[int]]:
+        """Returns the (place, size) pairs to fill, and those that have no pages yet."""
+        if blob_id in self.blobs:
+            raise InvalidArgument(f"blob {blob_id} exists already")
+        padded = round_up(size, ALIGNMENT)
+        extents, fresh = self.arena.allocate(padded)
+        pieces, offset = [], 0
+        for place, length in pairs(extents):
+            pieces.append((offset, length, place))
+            offset += length
+        blob = self.blobs[blob_id] = Blob(blob_id, size, pieces, padded)
+        return self.extents(blob, 0, size), fresh
+
+    def claim(self, blob: Blob) -> None:
+        blob.claimed = True
+        self.allow_spill(blob)
+
+    def allow_spill(self, blob: Blob) -> None:
+        if blob.resident:
+            self.spillable[blob.id] = blob
+
+    def extents(self, blob: Blob, offset: int, size: int, found: list[int] | None = None) -> list[int]:
+        """Adds the (place, size) pairs of a range to `found`."""
+        found, pieces = [] if found is None else found, blob.pieces
+        index = bisect_right(pieces, offset, key=_START) - 1 if len(pieces) > 1 else 0
+        while size:
+            if not 0 <= index < len(pieces):
+                raise Missing
+            start, length, place = pieces[index]
+            if not start <= offset < start + length:
+                raise Missing
+            count, place = min(size, start + length - offset), place + offset - start
+            if found and found[-2] + found[-1] == place:
+                found[-1] += count
+            else:
+                found += (place, count)
+            offset, size, index = offset + count, size - count, index + 1
+        return found
+
+    def resolve(self, spans: Sequence[Sequence[int]]) -> tuple[list[list[int]], set[Blob]]:
+        """Each destination's extents, which mean something only if all the blobs returned are resident."""
+        destinations, blobs = [], set()
+        for each in spans:
+            found: list[int] = []
+            for blob_id, offset, size in triples(each):
+                blob = self.blobs.get(blob_id)
+                if blob is None:
+                    raise Missing
+                blobs.add(blob)
+                self.extents(blob, offset, size, found)
+            destinations.append(found)
+        return destinations, blobs
+
+    def views(self, extents: Sequence[int]) -> list[memoryview]:
+        view = self.arena.view
+        return [view[place : place + size] for place, size in pairs(extents)]
+
+    def contents(self, blob: Blob) -> Pieces:
+        """For the backend to write, while the blob is pinned."""
+        view = self.arena.view
+        return [
+            (at, view[place : place + min(size, blob.size - at)]) for at, size, place in blob.pieces if at < blob.size
+        ]
+
+    def pin(self, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            blob.pins += 1
+
+    def unpin(self, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            blob.pins -= 1
+            if not blob.pins and (blob.unwanted or blob.freed):
+                self._collect(blob)
+
+    def trim(self, blob_id: int, ranges: Sequence[int]) -> None:
+        blob = self.blobs.get(blob_id)
+        if blob is None:
+            return
+        for offset, size in pairs(ranges):
+            for place, length in _cut(blob.pieces, offset, offset + size):
+                self._let_go(blob, place, length)
+        if not blob.pins:
+            self._collect(blob)
+
+    def free(self, blob_id: int) -> None:
+        blob = self.blobs.pop(blob_id, None)
+        if blob is None:
+            return
+        self.spillable.pop(blob_id, None)
+        for _, size, place in blob.pieces:
+            self._let_go(blob, place, size)
+        blob.pieces, blob.freed = [], True
+        if not blob.pins:
+            self._collect(blob)
+
+    def evict(self, blob: Blob) -> None:
+        """Drops from memory a blob that the backend has."""
+        if self.spillable.pop(blob.id, None) is not None:
+            blob.unwanted += [(place, size) for _, size, place in blob.pieces]
+            blob.resident = False
+            self.spilled += blob.live
+            if not blob.pins:
+                self._collect(blob)
+
+    def _let_go(self, blob: Blob, place: int, size: int) -> None:
+        blob.live -= size
+        if blob.resident:
+            blob.unwanted.append((place, size))
+        else:
+            self.spilled -= size
+
+    def _collect(self, blob: Blob) -> None:
+        for place, size in blob.unwanted:
+            self.arena.release(place, size)
+        blob.unwanted.clear()
+        if blob.freed and blob.saved and self.backend is not None:
+            blob.saved = False
+            self.backend.delete(blob.id)
+
+
+def _cut(pieces: list[tuple[int, int, int]], begin: int, end: int) -> Iterator[tuple[int, int]]:
+    """Removes a range from the pieces, and yields the (place, size) pairs that it covered."""
+    index = max(bisect_right(pieces, begin, key=_START) - 1, 0)
+    while index < len(pieces) and pieces[index][0] < end:
+        start, size, place = pieces[index]
+        low, high = max(start, begin), min(start + size, end)
+        if low >= high:
+            index += 1
+            continue
+        rest = [
+            piece
+            for piece in ((start, low - start, place), (high, start + size - high, place + high - start))
+            if piece[1]
+        ]
+        pieces[index : index + 1] = rest
+        index += len(rest)
+        yield place + low - start, high - low
