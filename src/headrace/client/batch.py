@@ -1,0 +1,314 @@
+"""Leased rows, their values, and the ways to finish them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from headrace import columns as codec
+from headrace.client import fetching, memory, sending
+from headrace.client.drivers import Operation, awaitable, blocking, run
+from headrace.client.fetching import Reading
+from headrace.client.handle import Handle
+from headrace.client.rows import Columns, Rows, TagsArgument, listed, new_rows, row_tags, row_values
+from headrace.client.session import expect
+from headrace.errors import InvalidArgument, LeaseLost, NotFound
+from headrace.protocol import commands
+from headrace.protocol.cells import TENSOR, VARIES, Cells, Form
+from headrace.protocol.options import PartitionSettings
+from headrace.protocol.replies import Done, Granted, Numbers
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+B = TypeVar("B", bound="BatchOperations")
+
+
+@dataclass(frozen=True)
+class Committed:
+    skipped: list[int]  # rows that were dropped, regenerated or finished by a peer meanwhile
+    emitted: list[int]
+
+
+@dataclass
+class _Lease:
+    """Shared by a batch and the parts selected from it."""
+
+    handle: Handle
+    take: commands.Take
+    settings: PartitionSettings
+    reading: Reading
+    serial: int
+    instance: int
+    unfinished: set[int]
+    empty: bool  # every row is masked, and the lease has yet to be ended
+    passed_on: set[int] = field(default_factory=set)  # rows that a stream must leave to whoever has them
+
+
+class BatchOperations:
+    rows: list[int]
+    """Ids; -1 for a masked row."""
+    keys: list[str | None]
+    tags: list[dict[str, Any]]
+    groups: list[int | str | None]
+    """Each row's group: its name, or else a number."""
+    version: int
+    """The partition's version when the lease began."""
+    staleness: list[int]
+    index: int | None
+    """Which global batch this is, with `ranks`."""
+    uses: list[int]
+    """How often this task has finished each row before."""
+    chances: list[float] | None
+    """In a random order, each row's probability of being drawn first."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        take: commands.Take,
+        settings: PartitionSettings,
+        reading: Reading,
+        granted: Granted,
+        values: dict[str, Any] | None,
+    ) -> None:
+        self._sources = granted.rows  # where the values come from, masked rows included
+        self.rows = list(granted.rows)
+        for position in granted.masked:
+            self.rows[position] = -1
+        unfinished = set(self.rows) - {-1}
+        self._lease = _Lease(
+            handle, take, settings, reading, granted.lease, granted.instance, unfinished, not unfinished
+        )
+        self.keys, self.tags, self.groups = granted.keys, granted.tags, granted.groups
+        self.version, self.index, self.chances = granted.version, granted.index, granted.chances
+        self.staleness = [0 if stamp is None else granted.version - stamp for stamp in granted.stamps]
+        self.uses = granted.uses or [0] * len(self.rows)
+        self._micro, self._values = granted.micro, values
+        self._data: TensorDict | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        take = self._lease.take
+        return f"<{type(self).__name__} of {len(self)} rows for {take.task!r} in {take.partition!r}>"
+
+    def __getitem__(self, name: str) -> Any:
+        values = self._loaded()
+        if name not in values:
+            raise NotFound(f"the batch has no field {name!r}; it was taken with {', '.join(values) or 'none'}")
+        return values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self._lease.take.fields if self._values is None else self._values)
+
+    __iter__ = None  # or Python would try batch[0], batch[1], ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._lease.passed_on.update(self.rows)
+        return {**self.__dict__, "_data": None}
+
+    def __copy__(self: B) -> B:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    @property
+    def data(self) -> TensorDict:
+        if self._data is None:
+            self._data = codec.to_tensordict(self._loaded(), len(self))
+        return self._data
+
+    @property
+    def mask(self) -> Any:
+        """False for the rows that only fill a rank's batch up. What a commit gives them is discarded."""
+        mask = np.array(self.rows) >= 0
+        if self._lease.reading.options.numpy:
+            return mask
+        import torch
+
+        return torch.from_numpy(mask)
+
+    def _loaded(self) -> dict[str, Any]:
+        return run(self._read()) if self._values is None else self._values
+
+    def _read(self) -> Operation[dict[str, Any]]:
+        if self._values is None:
+            lease, take = self._lease, self._lease.take
+            get = commands.Get(
+                partition=take.partition,
+                rows=[*self._sources],
+                fields=take.fields,
+                partial=take.partial,
+                lease=lease.serial,
+            )
+            self._values = (yield from fetching.get(lease.handle.session, get, lease.reading)).values
+        return self._values
+
+    def _load(self) -> Operation[None]:
+        """Reads a lazy batch's values now, rather than on first use."""
+        yield from self._read()
+
+    def _token_versions(self, name: str) -> Operation[Any]:
+        """The version that wrote each token of a field, or -1, in the field's own jagged or padded shape."""
+        lease = self._lease
+        command = commands.Segments(
+            partition=lease.take.partition, rows=[*self._sources], field=name, lease=lease.serial
+        )
+        segments = (yield from lease.handle.session.call(command, Numbers)).values
+        stamps = [np.repeat(np.array(each[::2], np.int64), each[1::2]) for each in segments]
+        lengths = list(map(len, stamps))
+        cells = Cells(name, Form(TENSOR, "int64", (VARIES,), listed=True), [8 * length for length in lengths], lengths)
+        [buffer] = memory.allocate([8 * sum(lengths)])
+        buffer.view(np.int64)[:] = np.concatenate(stamps) if stamps else ()
+        options = lease.reading.options
+        pad = options.pad and replace(options.pad, value=-1, lengths=False)
+        return codec.decode([cells], [buffer], replace(options, pad=pad))[name]
+
+    def select(self: B, indices: Iterable[int] | slice) -> B:
+        """Part of the batch, to finish on its own. A stream leaves these rows to whoever has the part."""
+        part = self._part(self._positions(indices))
+        self._lease.passed_on.update(part.rows)
+        return part
+
+    def micro_batches(self: B, size: int | None = None) -> Iterator[B]:
+        """Parts of `size` rows; or without it, the split that the take's `micro_tokens` asked for."""
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise InvalidArgument(f"a micro-batch needs at least one row, not {size!r}")
+        everything = list(range(len(self)))
+        parts = [everything[at : at + size] for at in everything[::size]] if size else self._micro or [everything]
+        return map(self._part, parts)
+
+    def _positions(self, indices: Any) -> list[int]:
+        count = len(self)
+        positions = list(range(count)[indices]) if isinstance(indices, slice) else listed(indices, "indices")
+        if positions and all(isinstance(position, (bool, np.bool_)) for position in positions):
+            if len(positions) != count:
+                raise InvalidArgument(f"a mask of {len(positions)} entries cannot select from {count} rows")
+            return [position for position, wanted in enumerate(positions) if wanted]
+        for position in positions:
+            if not hasattr(position, "__index__") or not -count <= position < count:
+                raise InvalidArgument(f"{position!r} is not a position in a batch of {count} rows")
+        positions = [int(position) % count for position in positions]
+        if len(set(positions)) < len(positions):
+            raise InvalidArgument("a selection cannot have a row twice")
+        return positions
+
+    def _part(self: B, positions: Sequence[int]) -> B:
+        part = copy(self)
+        for name in ("rows", "_sources", "keys", "tags", "groups", "staleness", "uses", "chances"):
+            if (values := getattr(self, name)) is not None:
+                setattr(part, name, [values[position] for position in positions])
+        part._values = None if self._values is None else codec.select(self._values, positions)
+        part._micro = part._data = None
+        return part
+
+    def _commit(
+        self, columns: Columns = None, *, tags: TagsArgument = None, version: int | None = None, emit: Any = None
+    ) -> Operation[Committed]:
+        """Writes fields and finishes the rows for this task in one step. `emit` adds new rows in that same step."""
+        return self._write(columns, tags, version, emit, None)
+
+    def _extend(
+        self, columns: Columns, *, done: Any, version: int | None = None, tags: TagsArgument = None
+    ) -> Operation[Committed]:
+        """Appends to open cells. Rows marked `done` are finished, and the rest go back to the task."""
+        flags = [done] * len(self) if isinstance(done, (bool, np.bool_)) else listed(done, "done")
+        return self._write(columns, tags, version, None, [bool(flag) for flag in flags])
+
+    def _write(
+        self, columns: Columns, tags: TagsArgument, version: int | None, emit: Any, done: list[bool] | None
+    ) -> Operation[Committed]:
+        lease, values = self._lease, row_values(columns, len(self))
+        encoded = row_tags(tags, len(self), columns if done is None else None, lease.settings)
+        # A bare commit finishes whatever its parts have left.
+        rows = self._unfinished() if values is None and encoded is None and done is None else self.rows
+        if self._is_idle() and emit is None:
+            return Committed([], [])
+        if not rows and not lease.empty:
+            raise LeaseLost("this batch has been committed, released or dropped already")
+        command = commands.Commit(partition=lease.take.partition, lease=lease.serial, rows=rows, done=done)
+        command.write, command.tags, command.version = values.write if values else None, encoded, version
+        emitted = None
+        if emit is not None:
+            new = emit if isinstance(emit, Rows) else Rows(emit)
+            command.emit, emitted = new_rows(new, lease.settings)
+            command.emit_write, command.emit_again = emitted.write if emitted else None, new.again
+        outcome = expect((yield from sending.send(lease.handle.session, command, [values, emitted])), Done)
+        self._finished(rows)
+        return Committed(outcome.rows, list(range(outcome.first, outcome.first + outcome.count)))
+
+    def _release(self, *, failed: bool = False) -> Operation[None]:
+        """Hands the unfinished rows back to the task. `failed` counts as a try, for the partition's `max_tries`."""
+        return self._give_back(self._unfinished(), failed)
+
+    def _give_back(self, rows: list[int], failed: bool) -> Operation[None]:
+        lease = self._lease
+        if rows or lease.empty:
+            command = commands.Release(partition=lease.take.partition, lease=lease.serial, rows=rows, failed=failed)
+            yield from lease.handle.session.call(command, Done)
+            self._finished(rows)
+
+    def _drop(self, reason: str = "dropped", *, whole_group: bool = True) -> Operation[int]:
+        """Removes the unfinished rows, and their groups, for every task. Returns how many rows went."""
+        lease, rows = self._lease, self._unfinished()
+        if self._is_idle():
+            return 0
+        if not rows and not lease.empty:
+            raise LeaseLost("this batch has been committed, released or dropped already")
+        command = commands.Drop(
+            partition=lease.take.partition, lease=lease.serial, rows=rows, reason=reason, whole_group=whole_group
+        )
+        count = (yield from lease.handle.session.call(command, Done)).count
+        self._finished(rows)
+        return count
+
+    def _move_on(self) -> Operation[None]:
+        """For a stream or loader that leaves this batch: commits what nobody else is to finish."""
+        lease, rows = self._lease, self._left_to_stream()
+        if rows or lease.empty:
+            command = commands.Commit(
+                partition=lease.take.partition, lease=lease.serial, rows=rows, implicit=True, instance=lease.instance
+            )
+            yield from lease.handle.session.call(command, Done)
+            self._finished(rows)
+
+    def _left_to_stream(self) -> list[int]:
+        return [row for row in self._unfinished() if row not in self._lease.passed_on]
+
+    def _unfinished(self) -> list[int]:
+        return [row for row in self.rows if row in self._lease.unfinished]
+
+    def _is_idle(self) -> bool:
+        """Whether there is nothing to tell the ledger: no rows, or only masked ones."""
+        return max(self.rows, default=-1) < 0 and not self._lease.empty
+
+    def _finished(self, rows: list[int]) -> None:
+        self._lease.unfinished.difference_update(rows)
+        self._lease.empty = False
+
+
+class Batch(BatchOperations):
+    """Rows leased to one worker until it commits, releases or dies."""
+
+    commit = blocking(BatchOperations._commit)
+    extend = blocking(BatchOperations._extend)
+    release = blocking(BatchOperations._release)
+    drop = blocking(BatchOperations._drop)
+    load = blocking(BatchOperations._load)
+    token_versions = blocking(BatchOperations._token_versions)
+
+
+class AsyncBatch(BatchOperations):
+    """`Batch`, with `await`."""
+
+    commit = awaitable(BatchOperations._commit)
+    extend = awaitable(BatchOperations._extend)
+    release = awaitable(BatchOperations._release)
+    drop = awaitable(BatchOperations._drop)
+    load = awaitable(BatchOperations._load)
+    token_versions = awaitable(BatchOperations._token_versions)

@@ -1,0 +1,184 @@
+"""A checkpoint is a folder: `manifest.json`, `rows.msgpack` (the ledger's image) and `data-N.bin` (live cells).
+
+The client writes and reads the files, so the path is the caller's and the service needs no shared file system.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import zlib
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from headrace.client.channel import Missed
+from headrace.client.drivers import Offload, Operation
+from headrace.client.fetching import gather
+from headrace.client.sending import Staging
+from headrace.client.session import Session, Ticket, expect
+from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace
+from headrace.protocol import commands
+from headrace.protocol.commands import Write
+from headrace.protocol.replies import Done, Gone, Saved
+from headrace.store.disk import sync_folder
+
+FORMAT = 1
+MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    name: str
+    size: int
+    crc32: int
+
+
+class _Manifest(Struct, forbid_unknown_fields=True):
+    format: int
+    files: list[_File]  # the image, then the packs in order
+    crc32: int = 0  # of this record with 0 here
+
+    def checksum(self) -> int:
+        return zlib.crc32(msgspec.json.encode(_Manifest(self.format, self.files)))
+
+
+class _Format(Struct):
+    format: int
+
+
+def _beside(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f"{folder.name}.{suffix}")
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether replacing it would destroy nothing but a checkpoint."""
+    return folder.is_dir() and all(p.name in (MANIFEST, IMAGE) or p.match("data-*.bin") for p in folder.iterdir())
+
+
+def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
+    with open(folder / name, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    return _File(name, len(data), zlib.crc32(data))
+
+
+def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
+    """Between the two renames the previous checkpoint is at `.old`, where a load looks for it."""
+    manifest, old = _Manifest(FORMAT, files), _beside(folder, "old")
+    manifest.crc32 = manifest.checksum()
+    _write(draft, MANIFEST, msgspec.json.encode(manifest))
+    sync_folder(draft)
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    draft.rename(folder)
+    sync_folder(folder.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
+    folder = Path(path).expanduser().resolve()
+    draft = _beside(folder, "tmp")
+    for existing in (folder, draft, _beside(folder, "old")):
+        if existing.exists() and not _is_ours(existing):
+            raise InvalidArgument(f"{existing} exists and is not a checkpoint, so a save will not replace it")
+
+    def step(ticket: Ticket) -> Operation[list[_File]]:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        channel = yield from session.ledger.acquire()
+        try:  # the stores keep the bytes of this moment for as long as the channel is open
+            saved = expect((yield from session.exchange(channel, ticket, commands.Save())), Saved)
+            image = bytearray(channel.payload_left)
+            yield from channel.receive_payload([memoryview(image)])
+            files = [(yield Offload(partial(_write, draft, IMAGE, image)))]
+            for number, spans in enumerate(saved.packs, 1):
+                [pack] = yield from gather(session, ticket, [spans], {blob: saved.homes[blob] for blob in spans[::3]})
+                files.append((yield Offload(partial(_write, draft, f"data-{number:05}.bin", pack.data))))
+            return files
+        finally:
+            channel.close()
+
+    try:
+        files = yield from session.perform(step)
+        yield Offload(partial(_publish, draft, folder, files))
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        kind = OutOfSpace if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE) else InvalidArgument
+        raise kind(f"cannot save to {folder}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CorruptData(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
+    folder = Path(path).expanduser().resolve()
+    if not folder.exists() and (_beside(folder, "old") / MANIFEST).exists():
+        folder = _beside(folder, "old")
+    if not (folder / MANIFEST).exists() and not (folder / IMAGE).exists():
+        raise NoCheckpoint(f"there is no checkpoint at {folder}: it has no {MANIFEST}")
+    data = _contents(folder / MANIFEST)
+    try:
+        if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
+            raise CorruptData(f"{folder / MANIFEST} has format {found}, and this release reads up to format {FORMAT}")
+        manifest = msgspec.json.decode(data, type=_Manifest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CorruptData(f"{folder / MANIFEST} is damaged: {error}") from None
+    expected = [IMAGE, *(f"data-{number:05}.bin" for number in range(1, len(manifest.files)))]
+    if manifest.crc32 != manifest.checksum() or [file.name for file in manifest.files] != expected:
+        raise CorruptData(f"{folder / MANIFEST} is damaged: its checksum does not match")
+    return folder, manifest.files
+
+
+def _read(folder: Path, file: _File) -> bytes:
+    data = _contents(folder / file.name)
+    if len(data) != file.size or zlib.crc32(data) != file.crc32:
+        problem = (
+            "its checksum does not match" if len(data) == file.size else f"it has {len(data)} of {file.size} bytes"
+        )
+        raise CorruptData(f"{folder / file.name} is damaged: {problem}")
+    return data
+
+
+def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
+    """All the bytes go to the stores, beside the live ones, before the ledger swaps its state in one step."""
+    folder, (image_file, *packs) = _read_manifest(path)
+    image = yield Offload(partial(_read, folder, image_file))
+
+    def step(ticket: Ticket) -> Operation[None]:
+        yield from session.targets(ticket)
+        stores = [store.id for store in session.stores.values() if store.up]
+        staging, writes, reply = Staging(session, ticket), [], None
+        channel = yield from session.ledger.acquire()
+        try:
+            for number, file in enumerate(packs):
+                data = yield Offload(partial(_read, folder, file))
+                homes = [
+                    stores[(number + copy) % len(stores)] for copy in range(min(session.welcome.replicas, len(stores)))
+                ]
+                writes.append(Write([], file.size))
+                yield from staging.stage(writes[-1], [memoryview(data)], homes, overdraw=True)
+                yield from staging.allow_spill(writes[-1])
+            reply = yield from session.exchange(channel, ticket, commands.Load(packs=writes), [memoryview(image)])
+        finally:
+            staging.finish(claimed=isinstance(reply, Done))
+            channel.close()
+        if isinstance(reply, Gone):
+            raise Missed("some host", "it lost the bytes before they were claimed")
+        try:
+            expect(reply, Done)
+        except CorruptData as error:
+            raise CorruptData(f"{folder / IMAGE} is damaged: {error}") from None
+
+    yield from session.perform(step)

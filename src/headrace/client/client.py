@@ -1,0 +1,133 @@
+"""A connection to a service."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from headrace.client import checkpoint
+from headrace.client.drivers import Offload, Operation, awaitable, blocking
+from headrace.client.handle import Handle
+from headrace.client.partition import AsyncPartition, Partition, PartitionOperations
+from headrace.client.rows import names
+from headrace.client.session import Options
+from headrace.protocol import commands
+from headrace.protocol.options import Gate, PartitionSettings, Ratio
+from headrace.protocol.replies import Opened, Report, Texts
+from headrace.protocol.status import ServiceStatus
+
+P = TypeVar("P", bound=PartitionOperations[Any])
+
+
+class ClientOperations(Generic[P]):
+    _kind: type[P]
+
+    def __init__(self, options: Options) -> None:
+        self._handle = Handle(options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._handle.portable_options(),)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.address}>"
+
+    @property
+    def address(self) -> str:
+        """What another process passes to `connect`. It holds no secret."""
+        return self._handle.session.options.address
+
+    def _partition(
+        self,
+        name: str,
+        *,
+        group_size: int | None = None,
+        tasks: Iterable[str] | None = None,
+        emitters: Iterable[str] | None = None,
+        versions: str | None = None,
+        generator: str | None = None,
+        gate: Gate | None = None,
+        quota: int | None = None,
+        group_timeout: float | None = None,
+        drop_uniform: str | None = None,
+        uses: Mapping[str, int | None] | None = None,
+        ratio: Ratio | None = None,
+        keep_rows: int | None = None,
+        max_tries: int | None = None,
+    ) -> Operation[P]:
+        """Opens or creates. Settings that contradict the existing partition are an error."""
+        settings = PartitionSettings(
+            group_size=group_size,
+            tasks=None if tasks is None else names(tasks, "tasks"),
+            emitters=None if emitters is None else names(emitters, "emitters"),
+            versions=versions,
+            generator=generator,
+            gate=gate,
+            quota=quota,
+            group_timeout=group_timeout,
+            drop_uniform=drop_uniform,
+            uses=dict(uses) if isinstance(uses, Mapping) else uses,
+            ratio=ratio,
+            keep_rows=keep_rows,
+            max_tries=max_tries,
+        )
+        opened = yield from self._handle.session.call(commands.Open(partition=name, settings=settings), Opened)
+        return self._kind(self._handle, name, opened.settings)
+
+    def _partitions(self) -> Operation[list[str]]:
+        """Their names, oldest first."""
+        return (yield from self._handle.session.call(commands.Partitions(), Texts)).values
+
+    def _status(self) -> Operation[ServiceStatus]:
+        """Every partition and store."""
+        return (yield from self._handle.session.call(commands.Status(), Report)).status
+
+    def _save(self, path: str | os.PathLike[str]) -> Operation[None]:
+        """Writes one consistent moment to a folder, while traffic goes on."""
+        return checkpoint.save(self._handle.session, path)
+
+    def _load(self, path: str | os.PathLike[str]) -> Operation[None]:
+        """Replaces all state with a checkpoint's, wholly or not at all."""
+        return checkpoint.load(self._handle.session, path)
+
+    def _close(self) -> Operation[None]:
+        """Releases this client's leases, and ends its private service if it has one."""
+        yield Offload(self._handle.session.close)
+
+
+class Client(ClientOperations[Partition]):
+    """From `connect`. It can be pickled, forked and shared between threads."""
+
+    _kind = Partition
+
+    partition = blocking(ClientOperations[Partition]._partition)
+    partitions = blocking(ClientOperations[Partition]._partitions)
+    status = blocking(ClientOperations[Partition]._status)
+    save = blocking(ClientOperations[Partition]._save)
+    load = blocking(ClientOperations[Partition]._load)
+    close = blocking(ClientOperations[Partition]._close)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(ClientOperations[AsyncPartition]):
+    """`Client`, with `await`. It is tied to no event loop."""
+
+    _kind = AsyncPartition
+
+    partition = awaitable(ClientOperations[AsyncPartition]._partition)
+    partitions = awaitable(ClientOperations[AsyncPartition]._partitions)
+    status = awaitable(ClientOperations[AsyncPartition]._status)
+    save = awaitable(ClientOperations[AsyncPartition]._save)
+    load = awaitable(ClientOperations[AsyncPartition]._load)
+    close = awaitable(ClientOperations[AsyncPartition]._close)
+
+    async def __aenter__(self) -> AsyncClient:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,140 @@
+"""The way to one process of the service: a pool of channels, and its shared memory if it is on this host."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import weakref
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from headrace.client.channel import Broken, Channel
+from headrace.client.drivers import Offload, Operation
+from headrace.errors import AuthenticationError, OutOfSpace, Unavailable
+from headrace.protocol import handshake
+from headrace.protocol.handshake import Hello, Welcome
+from headrace.settings import split_address
+from headrace.store.mapping import Mapping
+
+MAX_IDLE_CHANNELS = 16
+
+
+@dataclass
+class Credentials:
+    secret: str | None = field(repr=False)
+    tcp_only: bool
+    service: int | None = None  # once known; another service at the same address is a stranger
+
+
+class Arena:
+    """A store's shared memory. It is mapped once, because a new mapping would fault on every page."""
+
+    def __init__(self, fd: int, serial: int) -> None:
+        self.fd, self.serial = fd, serial
+        weakref.finalize(self, os.close, fd)
+        self.mapping = Mapping(fd, 0, os.fstat(fd).st_size)
+
+
+class Link:
+    def __init__(self, address: str, credentials: Credentials, hello: Hello) -> None:
+        self.address, self._credentials, self._hello = address, credentials, hello
+        self._host, self._port = split_address(address)
+        self._idle: list[Channel] = []
+        self._arena: Arena | None = None
+        self._local_names: list[str] | None = None
+        self.keeper: Channel | None = None  # holds the pins of zero-copy results, and lives as long as they do
+        self.closed = False
+
+    def acquire(self) -> Operation[Channel]:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        return (yield from self.dial(self._hello))[0]
+
+    def release(self, channel: Channel) -> None:
+        """Only a channel whose call is over, payload and all, may come back."""
+        channel.deadline = math.inf
+        if len(self._idle) < MAX_IDLE_CHANNELS and not self.closed:
+            self._idle.append(channel)
+        else:
+            channel.close()
+
+    def drop_idle(self) -> None:
+        idle, self._idle = self._idle, []
+        for channel in idle:
+            channel.close()
+
+    def close(self) -> None:
+        self.closed, self._arena, self.keeper = True, None, None
+        self.drop_idle()
+
+    def is_local(self) -> Operation[bool]:
+        if self._local_names is None:
+            self._local_names = yield from self._resolve(partial(handshake.local_names, self._host, self._port))
+        return bool(self._local_names)
+
+    def _resolve(self, lookup: partial[list[Any]]) -> Operation[list[Any]]:
+        try:
+            return list((yield Offload(lookup)))
+        except (OSError, UnicodeError) as error:
+            raise Broken(self.address, f"cannot look up {self._host}: {getattr(error, 'strerror', error)}") from None
+
+    def dial(self, hello: Hello, deadline: float = math.inf) -> Operation[tuple[Channel, Welcome]]:
+        credentials = self._credentials
+        if (not credentials.tcp_only or credentials.secret is None) and (yield from self.is_local()):
+            for name in self._local_names or ():
+                channel = Channel(socket.AF_UNIX, self.address)
+                # Only our own user's socket is trusted without the secret: anyone can bind an abstract name.
+                if channel.sock.connect_ex(name) or not (
+                    credentials.secret or handshake.peer_uid(channel.sock) == os.geteuid()
+                ):
+                    channel.close()
+                elif credentials.tcp_only:
+                    yield from self._greet(channel, Hello(handshake.VERSION, b"", None), deadline)
+                    channel.close()
+                    break
+                else:
+                    return channel, (yield from self._greet(channel, hello, deadline))
+        channel = yield from self._connect_tcp(deadline)
+        return channel, (yield from self._greet(channel, hello, deadline))
+
+    def _connect_tcp(self, deadline: float) -> Operation[Channel]:
+        found = yield from self._resolve(partial(socket.getaddrinfo, self._host, self._port, type=socket.SOCK_STREAM))
+        for position, (family, _, _, _, where) in enumerate(found, 1):
+            channel = Channel(family, self.address)
+            channel.deadline = deadline
+            try:
+                yield from channel.connect(where)
+                return channel
+            except BaseException as error:
+                channel.close()
+                if position == len(found) or not isinstance(error, Broken):
+                    raise
+        raise Broken(self.address, "the name has no address")
+
+    def _greet(self, channel: Channel, hello: Hello, deadline: float) -> Operation[Welcome]:
+        credentials, channel.deadline = self._credentials, deadline
+        try:
+            welcome, fds = yield from channel.shake_hands(copy(hello), credentials.secret)
+            if fds and self._arena is not None and self._arena.serial == welcome.arena:
+                os.close(fds[0])
+            elif fds:
+                self._arena = Arena(fds[0], welcome.arena)
+            elif channel.local and welcome.store:
+                raise OutOfSpace("this process has run out of file descriptors; raise `ulimit -n`")
+            if credentials.service not in (None, welcome.service):
+                raise Unavailable(f"the service at {self.address} has been replaced by one without its rows")
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, Unavailable) and "session has ended" in str(error):
+                raise Broken(self.address, "it has ended this client's session") from None
+            if isinstance(error, AuthenticationError) and credentials.service is not None:
+                raise Unavailable(f"the service at {self.address} has been replaced by another") from None
+            raise
+        channel.arena, channel.deadline = self._arena if fds else None, math.inf
+        credentials.secret, credentials.service = credentials.secret or welcome.secret, welcome.service
+        return welcome

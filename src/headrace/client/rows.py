@@ -1,0 +1,103 @@
+"""Turns what a caller passes for rows, keys, tags and groups into what the ledger takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from headrace import columns as codec
+from headrace.client.sending import Values, encode
+from headrace.errors import InvalidArgument, InvalidType
+from headrace.protocol.commands import NewRows
+from headrace.protocol.options import PartitionSettings
+from headrace.protocol.tags import Tags
+from headrace.settings import MAX_ROWS_PER_CALL
+
+Columns = Any  # a dict of columns, or a TensorDict
+TagsArgument = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+Refs = int | str | Iterable[int | str]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """New rows for a commit to emit, when they need more than columns."""
+
+    columns: Columns
+    keys: Sequence[str] | None = None
+    tags: TagsArgument = None
+    groups: Refs | None = None
+    again: bool = False  # whether the emitting task, and those before it, get these rows too
+
+
+def listed(values: Any, what: str) -> list[Any]:
+    """One value stands for a list of one."""
+    if type(values) is list:
+        return values
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, (str, int)):
+        return [values]
+    if isinstance(values, (bytes, bytearray)) or not isinstance(values, Iterable):
+        raise InvalidType(f"{what} must be a list, not {type(values).__name__}")
+    return list(values)
+
+
+def names(values: str | Iterable[str], what: str) -> tuple[str, ...]:
+    return values if type(values) is tuple else tuple(listed(values, what))
+
+
+def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: PartitionSettings | None) -> list[Tags] | None:
+    """One mapping stands for the same tags on every row."""
+    encoded = None
+    if isinstance(tags, Mapping):
+        encoded = [codec.encode_tags(tags)] * count
+    elif tags is not None:
+        encoded = [{} if each is None else codec.encode_tags(each) for each in listed(tags, "tags")]
+        if len(encoded) != count:
+            raise InvalidArgument(f"{len(encoded)} sets of tags were given for {count} rows")
+    # The ledger sees no values, so the field that its filter judges is mirrored in a tag.
+    judged = settings.drop_uniform if settings else None
+    if judged is not None and columns is not None and judged in columns.keys():  # noqa: SIM118 (a TensorDict's `in` differs)
+        sums = codec.row_sums(columns[judged])
+        encoded = [{judged: total, **each} for total, each in zip(sums, encoded or [{}] * count)]
+    return encoded
+
+
+def new_rows(rows: Rows, settings: PartitionSettings | None, repeat: int = 1) -> tuple[NewRows, Values | None]:
+    if isinstance(repeat, bool) or not hasattr(repeat, "__index__") or repeat < 1:
+        raise InvalidArgument(f"repeat must be a whole number from 1, not {repeat!r}")
+    values, repeat = encode(rows.columns), int(repeat)
+    keys = None if rows.keys is None else listed(rows.keys, "keys")
+    tags = rows.tags if rows.tags is None or isinstance(rows.tags, Mapping) else listed(rows.tags, "tags")
+    if values is not None:
+        count = values.count
+    elif keys is not None or isinstance(tags, list):
+        count = len(keys if keys is not None else tags or ())
+    else:
+        raise InvalidArgument("new rows need at least one column, or keys, or a list of tags")
+    if count * repeat > MAX_ROWS_PER_CALL:
+        raise InvalidArgument(f"{count * repeat} rows in one call is over the limit of {MAX_ROWS_PER_CALL}")
+    groups = None
+    if rows.groups is not None:
+        groups = [rows.groups] * count if isinstance(rows.groups, (str, int)) else listed(rows.groups, "groups")
+    if repeat == 1:
+        return NewRows(count, 1, keys, row_tags(tags, count, rows.columns, settings), groups), values
+    # With repeat, each of these may come one an entry or one a row.
+    if keys is not None and len(keys) == count:
+        keys = [f"{key}_{copy}" if isinstance(key, str) else key for key in keys for copy in range(repeat)]
+    if groups is not None and len(groups) == count:
+        groups = [group for group in groups for _ in range(repeat)]
+    if isinstance(tags, list) and len(tags) == count * repeat:
+        encoded = row_tags(tags, count * repeat, None, None)
+    else:
+        encoded = [each for each in row_tags(tags, count, None, None) or () for _ in range(repeat)] or None
+    return NewRows(count, repeat, keys, encoded, groups), values
+
+
+def row_values(columns: Columns, count: int) -> Values | None:
+    """Values for rows that exist."""
+    values = encode(columns)
+    if values is not None and values.count != count:
+        raise InvalidArgument(f"field `{values.write.columns[0].name}` has {values.count} values for {count} rows")
+    return values

@@ -1,0 +1,86 @@
+"""The process that runs one user's sampler: it asks the ledger for questions, and answers them in turn."""
+
+from __future__ import annotations
+
+import operator
+import os
+import pickle
+import select
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from headrace.client.drivers import run
+from headrace.client.samplers import Candidates
+from headrace.client.session import Options, Session
+from headrace.errors import Unavailable
+from headrace.protocol import commands
+from headrace.protocol.framing import frame
+from headrace.protocol.replies import Question, Table
+from headrace.settings import MAX_ROWS_PER_CALL
+
+
+def _end_with(owner: int) -> None:
+    """In a thread, since the sampler may never return."""
+    fds = [0]
+    with suppress(OSError, AttributeError):
+        fds.append(os.pidfd_open(owner))
+    select.select(fds, [], [])
+    os._exit(0)
+
+
+def _choose(sampler: Any, question: Question, session: Session) -> tuple[list[int], bytes]:
+    """The rows to lease, and a result for the caller."""
+
+    def describe(partition: str, rows: Sequence[int]) -> Table:
+        command = commands.Describe(partition=partition, rows=[*rows], missing_ok=True, shapes=False)
+        return run(session.call(command, Table))
+
+    if hasattr(sampler, "_answer_question"):  # an adapter for another system's samplers
+        chosen, result = sampler._answer_question(question, describe)
+    else:
+        args = msgspec.msgpack.decode(question.args) if question.args else {}
+        chosen, result = sampler.sample(Candidates(question, describe), question.batch_size, **args), b""
+    try:
+        rows = [operator.index(row) for row in (() if chosen is None else chosen)]
+        frame(rows)
+    except TypeError:
+        raise TypeError(f"it returned {chosen!r:.200}, which is not a list of row ids") from None
+    if len(rows) > MAX_ROWS_PER_CALL or any(abs(row) >= 2**63 for row in rows):
+        raise ValueError("it chose rows that it was not offered")
+    return rows, result
+
+
+def main() -> None:
+    owner, service, name, pickled = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
+    to_owner = os.dup(1)
+    os.dup2(2, 1)  # the sampler may print
+    try:
+        sampler = pickle.loads(pickled)
+        sampler = sampler() if isinstance(sampler, type) else sampler
+        session = Session(Options(service.address, service.secret))
+        run(session.open())
+    except Exception as error:
+        os.write(to_owner, f"{error!r}\n".encode())
+        return
+    os.write(to_owner, b"\n")
+    command = commands.NextQuestion(sampler=name)
+    with suppress(Unavailable):
+        while True:
+            question = run(session.call(command, Question))
+            command = commands.NextQuestion(sampler=name, answers=question.id)
+            try:
+                command.rows, command.result = _choose(sampler, question, session)
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                command.error = f"{type(error).__name__}: {error} (at {place.filename}:{place.lineno})"[:4000]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""Writes: the bytes go first, so that whatever the ledger calls ready can be read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from headrace import columns as codec
+from headrace.client import memory
+from headrace.client.channel import Channel, Missed
+from headrace.client.drivers import Offload, Operation, Together
+from headrace.client.link import Link
+from headrace.client.session import Session, Ticket, expect
+from headrace.protocol import commands, storage
+from headrace.protocol.commands import Write
+from headrace.protocol.framing import pairs
+from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Reply, Reserved, Table
+from headrace.settings import INLINE_BYTES, KIB
+from headrace.store.mapping import PAGE
+
+_ZEROS = memoryview(bytes(PAGE))
+
+
+class Values(NamedTuple):
+    """Encoded columns, laid out as one blob. The parts are views of the caller's memory."""
+
+    count: int  # type: ignore[assignment]
+    write: Write
+    parts: list[memoryview]
+
+
+def encode(columns: Any) -> Values | None:
+    """None if there is nothing to write."""
+    encoded = None if columns is None else codec.encode(columns)
+    if encoded is None or not encoded.columns:
+        return None
+    parts, end = [], 0
+    for column, own in zip(encoded.columns, encoded.parts):
+        size = sum(map(len, own))
+        # Aligned for a zero-copy read, where that is worth the padding.
+        if size >= 64 * KIB and (gap := -end % PAGE):
+            parts.append(_ZEROS[:gap])
+            end += gap
+        column.start = end
+        parts += own
+        end += size
+    return Values(encoded.count, Write(encoded.columns, end), parts)
+
+
+def new_blob() -> int:
+    return (int.from_bytes(os.urandom(8), "little") >> 2) + 1
+
+
+class Staging:
+    """Blobs sent ahead of their command. Each lives only as long as its channel, until the ledger claims it."""
+
+    def __init__(self, session: Session, ticket: Ticket) -> None:
+        self._session, self._ticket = session, ticket
+        self._channels: dict[int, tuple[Link, Channel]] = {}
+
+    def stage(
+        self, write: Write, parts: list[memoryview], stores: list[int], overdraw: bool, new_rows: bool = False
+    ) -> Operation[bool]:
+        """Returns whether there was room."""
+        write.blob, write.stores = new_blob(), stores
+        reserve = storage.Reserve(blob=write.blob, nbytes=write.nbytes, overdraw=overdraw, new_rows=new_rows)
+        if len(stores) == 1:
+            return (yield from self._stage_on(stores[0], reserve, parts))
+        return all((yield Together([self._stage_on(store, reserve, parts) for store in stores])))
+
+    def _stage_on(self, store: int, reserve: storage.Reserve, parts: list[memoryview]) -> Operation[bool]:
+        if store not in self._channels:
+            link = self._session.link(store)
+            self._channels[store] = (link, (yield from link.acquire()))
+        channel = self._channels[store][1]
+        exchange = partial(self._session.exchange, channel, self._ticket)
+        if reserve.nbytes > INLINE_BYTES or (reserve.overdraw and self._session.stores[store].spills):
+            reply = yield from exchange(reserve)
+            if isinstance(reply, NoRoom):
+                return False
+            reserved = expect(reply, Reserved)
+            if channel.arena is not None:
+                yield Offload(partial(_fill, channel.arena, reserved, parts))
+                return True
+        upload = storage.Upload(blob=reserve.blob, nbytes=reserve.nbytes, overdraw=reserve.overdraw)
+        reply = yield from exchange(upload, parts)
+        if isinstance(reply, NoRoom) and reserve.overdraw:
+            expect((yield from exchange(reserve)), Reserved)  # for its error, unless room has just come
+            reply = yield from exchange(upload, parts)
+        return not isinstance(reply, NoRoom) and bool(expect(reply, Done))
+
+    def allow_spill(self, write: Write) -> Operation[None]:
+        for store in write.stores:
+            channel = self._channels[store][1]
+            expect((yield from self._session.exchange(channel, self._ticket, storage.Filled(blob=write.blob))), Done)
+
+    def finish(self, claimed: bool) -> None:
+        for link, channel in self._channels.values():
+            link.release(channel) if claimed else channel.close()
+
+
+def _fill(arena: Any, reserved: Reserved, parts: list[memoryview]) -> None:
+    for start, size in pairs(reserved.fresh):
+        arena.mapping.prepare(start, size)
+    memory.copy(memory.views(arena.mapping.view, reserved.extents), parts)
+
+
+def send(
+    session: Session,
+    command: commands.Put | commands.Update | commands.Commit,
+    values: Sequence[Values | None],
+    timeout: float | None = None,
+) -> Operation[Reply]:
+    """Runs a command whose writes are those of `values`, in order. New rows wait for room; other writes overdraw."""
+    sized = [each for each in values if each is not None and each.write.nbytes]
+    adds_rows = isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create)
+
+    def step(ticket: Ticket) -> Operation[Reply]:
+        admitted = False
+        while True:
+            stores = (yield from session.targets(ticket)) if sized else []
+            reply = yield from _attempt(session, ticket, command, sized, stores, admitted, adds_rows)
+            if isinstance(reply, Gone):
+                raise Missed("the writer's host", "it lost the bytes before they were claimed")
+            if not isinstance(reply, NoRoom):
+                return reply
+            if isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create):
+                yield from _be_admitted(session, ticket, command, sum(v.write.nbytes for v in sized), stores, timeout)
+            admitted = True
+
+    reply = yield from session.perform(step, timeout)
+    if isinstance(reply, Failed):
+        raise reply.error()
+    return reply
+
+
+def _attempt(
+    session: Session,
+    ticket: Ticket,
+    command: commands.Command,
+    values: list[Values],
+    stores: list[int],
+    admitted: bool,
+    adds_rows: bool,
+) -> Operation[Reply]:
+    channel = yield from session.ledger.acquire()
+    staging, payload = Staging(session, ticket), None
+    reply: Reply | None = None
+    try:
+        small = sum(each.write.nbytes for each in values) <= INLINE_BYTES
+        if not admitted and stores == [session.welcome.store] and (small or not channel.local):
+            for each in values:
+                each.write.blob, each.write.stores = new_blob(), []
+            payload = [part for each in values for part in each.parts]
+        else:
+            for each in values:
+                if not (yield from staging.stage(each.write, each.parts, stores, admitted or not adds_rows, adds_rows)):
+                    reply = NoRoom()
+                    return reply
+        reply = yield from session.exchange(channel, ticket, command, payload)
+        return reply
+    finally:
+        staging.finish(claimed=isinstance(reply, (Done, Table)))
+        session.ledger.release(channel) if reply is not None else channel.close()
+
+
+def _be_admitted(
+    session: Session,
+    ticket: Ticket,
+    command: commands.Put | commands.Update,
+    nbytes: int,
+    stores: list[int],
+    timeout: float | None,
+) -> Operation[None]:
+    ask: Callable[[commands.Command], Operation[Reply]] = partial(session.ask, session.ledger, ticket)
+    admit = commands.Admit(partition=command.partition, rows=0, nbytes=nbytes, stores=stores)
+    admit.timeout = timeout if timeout is None else ticket.remaining()
+    if isinstance(command, commands.Put):
+        new = command.rows
+        admit.rows, admit.groups, admit.repeat = new.count * new.repeat, new.groups, new.repeat
+    else:
+        found = yield from ask(commands.Describe(partition=command.partition, rows=command.rows, missing_ok=True))
+        admit.rows = len(command.rows) - (len(found.rows) if isinstance(found, Table) else 0)
+        if not admit.rows:
+            return  # it only changes rows, as a commit does
+    try:
+        expect((yield from ask(admit)), Done)
+    except BaseException:
+        session.abandon(ticket)  # or room that was just promised would stay so
+        raise

@@ -1,0 +1,351 @@
+"""One process's standing with a service: its identity, its links, and retries that do nothing twice."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from headrace.client.channel import Broken, Channel, Missed
+from headrace.client.drivers import Operation, Ready, run
+from headrace.client.link import Credentials, Link
+from headrace.errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
+from headrace.protocol import commands, handshake
+from headrace.protocol.handshake import Hello, Welcome
+from headrace.protocol.replies import AnyReply, Failed, Reply, StoreList
+from headrace.protocol.status import StoreStatus
+from headrace.settings import split_address
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Reply)
+
+GRACE_SECONDS = 2.0  # for the service's own answer to a timeout, which says more than we could
+MAX_RECONNECT_SECONDS = 600.0  # the ledger forgets a lost client's outcomes some time after this
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that another process needs to make an equal client."""
+
+    address: str
+    secret: str | None = field(default=None, repr=False)
+    transport: Literal["auto", "tcp"] = "auto"
+    allow_pickle: bool = True
+    store: str | None = None
+    reconnect_timeout: float = 60.0
+    service: int | None = None
+
+    def __post_init__(self) -> None:
+        split_address(self.address)
+        if self.secret is not None and not isinstance(self.secret, str):
+            raise InvalidArgument("secret must be a string")
+        if self.transport not in ("auto", "tcp"):
+            raise InvalidArgument(f"transport must be 'auto' or 'tcp', not {self.transport!r}")
+        if (
+            not isinstance(self.reconnect_timeout, (int, float))
+            or not 0 <= self.reconnect_timeout <= MAX_RECONNECT_SECONDS
+        ):
+            raise InvalidArgument(f"reconnect_timeout must be between 0 and {MAX_RECONNECT_SECONDS:g} seconds")
+
+
+@dataclass(slots=True)
+class Ticket:
+    """One call's identity, which stays the same through every retry."""
+
+    slot: int
+    call: int
+    deadline: float
+    failures: int = 0
+    failing_since: float = 0.0
+
+    def remaining(self) -> float | None:
+        return None if self.deadline == math.inf else max(0.0, self.deadline - time.monotonic())
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.credentials = Credentials(options.secret, options.transport == "tcp", options.service)
+        self.closed = False
+        self.on_close: list[Callable[[], None]] = []
+        self._begin()
+        _sessions.add(self)
+
+    def _begin(self) -> None:
+        """Also after a fork, where the child is a new client of the same service."""
+        self.id = secrets.randbits(62) + 1
+        self._worker = f"{socket.gethostname()} pid {os.getpid()}"
+        self.ledger = Link(self.options.address, self.credentials, self._hello("caller"))
+        self.welcome = Welcome(b"", 0)
+        self.stores: dict[int, StoreStatus] = {}
+        self._links: dict[int, Link] = {}
+        self._targets: list[int] = []
+        self._edition = self._newest_edition = -1
+        self._anchor: Channel | None = None
+        self._anchoring = threading.Lock()
+        self._abandoned: list[commands.Abandon] = []
+        self._calls, self._slots, self._free_slots = itertools.count(1), itertools.count(), list[int]()
+
+    def _hello(self, role: Literal["anchor", "caller", "guest"]) -> Hello:
+        return Hello(handshake.VERSION, b"", None, role, self.id, self._worker[:256])
+
+    @cached_property
+    def decoders(self) -> tuple[Callable[[Any], Reply], Callable[[Any], Reply]]:
+        """For readers of torch and of numpy: tags may hold values of either."""
+
+        def hook(numpy: bool) -> Callable[[int, memoryview], Any]:
+            def restore(code: int, data: memoryview) -> Any:
+                from headrace.columns import tag_hook  # numpy is slow to import, and most replies never need it
+
+                return tag_hook(allow_pickle, numpy=numpy)(code, data)
+
+            return restore
+
+        allow_pickle = self.options.allow_pickle
+        first, second = (msgspec.msgpack.Decoder(AnyReply, ext_hook=hook(numpy)).decode for numpy in (False, True))
+        return first, second
+
+    # The anchor: a connection that carries no calls, and whose end tells the ledger that this process has gone.
+
+    def open(self) -> Operation[None]:
+        try:
+            yield from self._anchor_anew()
+        except Broken as broken:
+            raise Unavailable(f"cannot reach a Headrace service at {broken}") from None
+
+    def _anchor_anew(self, deadline: float = math.inf) -> Operation[None]:
+        if not self._anchoring.acquire(blocking=False):
+            raise _Busy(self.options.address, "it does not answer")
+        try:
+            first = not self.welcome.service
+            channel, self.welcome = yield from self.ledger.dial(self._hello("anchor"), deadline)
+            if self.closed or not self.welcome.ledger:
+                channel.close()
+                self._require_open()
+                raise InvalidArgument(f"{self.options.address} is a store; connect to the service that it joined")
+            old, self._anchor, self._edition = self._anchor, channel, -1
+            if old is not None:
+                old.hang_up()
+            self.ledger.drop_idle()
+            abandoned, self._abandoned = self._abandoned, []
+            for message in abandoned:
+                channel.tell(message)
+            if first and self.welcome.durable:
+                threading.Thread(target=self._keep_anchored, name="headrace-anchor", daemon=True).start()
+        finally:
+            self._anchoring.release()
+
+    def _keep_anchored(self) -> None:
+        """Comes back to a restarted service while the caller computes, so that its leases survive."""
+        delay = 0.0
+        while not self.closed and (anchor := self._anchor) is not None:
+            with suppress(OSError, ValueError):
+                run(_until_readable(anchor, delay))
+            if self._anchor is anchor and not self.closed:
+                try:
+                    run(self._anchor_anew())
+                    delay = 0.0
+                except Broken:
+                    delay = min(2 * delay + 0.01, self.welcome.host_timeout / 8, 1.0)
+                except Error:
+                    return  # the caller's next call meets the same error
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Gives back whatever this call was or will be granted."""
+        message = commands.Abandon(slot=ticket.slot, call=ticket.call)
+        if self.welcome.durable:
+            self._abandoned = [*self._abandoned[-255:], message]  # the service may be down; a repeat is harmless
+        if self._anchor is not None and not self.closed:
+            self._anchor.tell(message)
+
+    # Calls
+
+    def perform(self, step: Callable[[Ticket], Operation[T]], timeout: float | None = None) -> Operation[T]:
+        """Runs `step` until it gets through. Whatever it sends with the ticket takes effect once at most."""
+        try:
+            slot = self._free_slots.pop()
+        except IndexError:
+            slot = next(self._slots)
+        ticket = Ticket(slot, next(self._calls), _deadline(timeout))
+        anchored = self._anchor is not None
+        try:
+            while True:
+                self._require_open()
+                try:
+                    if not anchored:
+                        yield from self._anchor_anew(ticket.deadline + GRACE_SECONDS)
+                    return (yield from step(ticket))
+                except _Busy:
+                    anchor = self._anchor
+                    yield Ready(None, False, 0.005)
+                    anchored = self._anchor is not anchor
+                except Broken as broken:
+                    yield from self._back_off(ticket, broken)
+                    anchored = not self._is_of_ledger(broken)
+        finally:
+            self._free_slots.append(slot)
+
+    def _is_of_ledger(self, broken: Broken) -> bool:
+        return broken.address == self.options.address and not isinstance(broken, Missed)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise Unavailable("this client is closed")
+
+    def _back_off(self, ticket: Ticket, broken: Broken) -> Operation[None]:
+        """Waits before another try, or raises if there is no sense in one."""
+        self._require_open()
+        now, of_ledger = time.monotonic(), self._is_of_ledger(broken)
+        if not ticket.failures:
+            ticket.failing_since = now
+        ticket.failures += 1
+        self._edition = -1
+        for link in self._links.values():
+            if link.address == broken.address:
+                link.drop_idle()
+        what = f"the service at {broken}" if of_ledger else f"the store at {broken}"
+        if of_ledger and not self.welcome.durable:
+            if ticket.failures > 1 and now <= ticket.deadline + GRACE_SECONDS:
+                hint = "; with state_dir, it could be restarted and clients would wait" if self.welcome.service else ""
+                raise Unavailable(f"lost {what}{hint}")
+        elif now - ticket.failing_since > (self.options.reconnect_timeout if of_ledger else self._store_patience):
+            raise Unavailable(f"lost {what}, and it did not come back in {now - ticket.failing_since:.0f} s")
+        if now > ticket.deadline + GRACE_SECONDS:
+            raise Timeout(f"timed out waiting for {what}")
+        if ticket.failures > 1:
+            yield Ready(None, False, min(0.005 * 2 ** min(ticket.failures, 10), 0.5))
+
+    @property
+    def _store_patience(self) -> float:
+        return 2 * self.welcome.host_timeout + GRACE_SECONDS  # by then the ledger has given it up, or we are cut off
+
+    def exchange(
+        self,
+        channel: Channel,
+        ticket: Ticket,
+        command: Any,
+        payload: list[memoryview] | None = None,
+        numpy: bool = False,
+    ) -> Operation[Reply]:
+        """One request and its reply. Raises the service's error, with the channel still fit for use."""
+        if getattr(command, "timeout", None) is not None:
+            channel.deadline = ticket.deadline + GRACE_SECONDS
+            if ticket.failures:
+                command.timeout = ticket.remaining()
+        yield from channel.send(command, ticket.slot, ticket.call, payload)
+        reply = yield from channel.receive(self.decoders[numpy])
+        if channel.edition:
+            self._newest_edition = channel.edition
+        return reply
+
+    def ask(self, link: Link, ticket: Ticket, command: Any) -> Operation[Reply]:
+        """A call that moves no values."""
+        channel = yield from link.acquire()
+        try:
+            reply = yield from self.exchange(channel, ticket, command)
+        except BaseException:
+            channel.close()
+            raise
+        link.release(channel)
+        return reply
+
+    def call(self, command: commands.Command, expected: type[R]) -> Operation[R]:
+        reply = yield from self.perform(lambda t: self.ask(self.ledger, t, command), getattr(command, "timeout", None))
+        return expect(reply, expected)
+
+    # Stores
+
+    def know_stores(self, ticket: Ticket) -> Operation[None]:
+        if self._edition == self._newest_edition >= 0:
+            return
+        listed = expect((yield from self.ask(self.ledger, ticket, commands.Stores())), StoreList).stores
+        edition, links = self._newest_edition, {}
+        for store in listed:
+            link = self.ledger if store.id == self.welcome.store else self._links.get(store.id)
+            if link is None or link.address not in (store.address, self.options.address):
+                link = Link(store.address, self.credentials, self._hello("guest"))
+            links[store.id] = link
+        up = [store for store in listed if store.up]
+        chosen = [store for store in up if store.address == self.options.store]
+        if self.options.store is not None and not self.stores and not chosen:
+            raise NotFound(f"the service has no store at {self.options.store}")
+        for store in () if chosen or len(up) < 2 else up:
+            with suppress(Broken):
+                if (yield from links[store.id].is_local()):
+                    chosen.append(store)
+        first = up.index(chosen[0]) if chosen else self.id % (len(up) or 1)
+        self._targets = [store.id for store in (up[first:] + up[:first])[: self.welcome.replicas]]
+        self.stores, self._links, self._edition = {store.id: store for store in listed}, links, edition
+
+    def targets(self, ticket: Ticket) -> Operation[list[int]]:
+        """Where this client writes: its own host's store if there is one, then the next ones for replicas."""
+        yield from self.know_stores(ticket)
+        if not self._targets:
+            raise Missed("any host", "none is up")
+        return self._targets
+
+    def link(self, store: int) -> Link:
+        link = self._links.get(store)
+        if link is None:
+            raise Missed("an unknown address", "it has left")
+        return link
+
+    def close(self, wait: bool = True) -> None:
+        """Releases every lease."""
+        if self.closed:
+            return
+        self.closed = True
+        if (anchor := self._anchor) is not None:
+            if anchor.tell(commands.Goodbye()) and wait:
+                run(_until_readable(anchor, 0.0, GRACE_SECONDS))
+            anchor.hang_up()
+        for link in (self.ledger, *self._links.values()):
+            link.close()
+        for callback in self.on_close:
+            callback()
+
+
+class _Busy(Broken):
+    """Another thread or task is reconnecting."""
+
+
+def _until_readable(channel: Channel, pause: float, seconds: float = math.inf) -> Operation[None]:
+    yield Ready(None, False, pause)
+    while (fd := channel.sock.fileno()) >= 0 and not (yield Ready(fd, False, seconds)) and seconds == math.inf:
+        pass
+
+
+def _deadline(timeout: Any) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not hasattr(timeout, "__float__") or not timeout >= 0:
+        raise InvalidArgument(f"timeout must be None or a number of seconds from 0, not {timeout!r}")
+    return time.monotonic() + float(timeout)
+
+
+def expect(reply: Reply, expected: type[R]) -> R:
+    if isinstance(reply, expected):
+        return reply
+    raise reply.error() if isinstance(reply, Failed) else Unavailable(f"unexpected reply: {type(reply).__name__}")
+
+
+def _begin_anew_in_child() -> None:
+    for session in list(_sessions):
+        session.on_close = []  # a private service stays the parent's
+        session._begin()
+
+
+os.register_at_fork(after_in_child=_begin_anew_in_child)

@@ -1,0 +1,1 @@
+"""Other systems' APIs, as thin layers over the client."""
