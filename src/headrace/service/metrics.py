@@ -1,0 +1,239 @@
+"""Prometheus metrics. The HTTP server has threads of its own, and a scrape reads the ledger on the loop's thread."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import resource
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from headrace.errors import Unavailable
+from headrace.ledger import reporting
+from headrace.protocol import commands
+from headrace.protocol.status import PartitionStatus, ServiceStatus
+from headrace.service.server import Server, now
+from headrace.settings import Settings, join_address
+
+MAX_PARTITION_LABELS = 32
+SCRAPE_SECONDS = 30.0
+BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+
+Samples = Iterable[tuple[Sequence[str], float]]  # label values, and the value
+
+
+def start_metrics(server: Server, settings: Settings, host: str) -> int:
+    """Serves /metrics for as long as the process lives, and returns the port. Call it on the event loop."""
+    exporter = _Exporter(server, settings.metrics_names == "transfer_queue")
+    registry = CollectorRegistry()
+    registry.register(exporter)
+    ProcessCollector(registry=registry)
+    try:
+        http, _ = start_http_server(settings.metrics_port or 0, host, registry)
+    except OSError as error:
+        address = join_address(host, settings.metrics_port or 0)
+        raise Unavailable(f"cannot serve metrics on {address}: {error.strerror}") from None
+    server.meter = exporter.note_request
+    return http.server_port
+
+
+@dataclass(slots=True)
+class _Requests:
+    """Of one kind of call."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    seconds: float = 0.0
+    errors: int = 0
+
+
+class _Exporter(Collector):
+    def __init__(self, server: Server, transfer_queue: bool) -> None:
+        self._server, self._transfer_queue = server, transfer_queue
+        self._loop = asyncio.get_running_loop()
+        self._requests: defaultdict[str, _Requests] = defaultdict(_Requests)
+        self._series: set[str] = set()  # the partition labels given out
+        self._seconds: dict[tuple[str, str], float] = {}
+
+    def note_request(self, kind: str, seconds: float, failed: bool) -> None:
+        requests = self._requests[kind]
+        requests.counts[bisect_left(BUCKETS, seconds)] += 1
+        requests.seconds += seconds
+        requests.errors += failed
+
+    def collect(self) -> list[Metric]:
+        return asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(SCRAPE_SECONDS)
+
+    async def _read(self) -> list[Metric]:
+        ledger = self._server.ledger
+        ledger.state.now = now()
+        self._server.fleet.refresh_usage(ledger.state.blobs.stores)
+        status = reporting.status(ledger.waits, commands.Status(explain=False)).status
+        series = defaultdict(list)
+        for partition in status.partitions.values():
+            series[self._partition_label(partition.name)].append(partition)
+        metrics = [*_service(status), *self._partitions(series), *self._totals(), *self._calls("headrace", "call")]
+        return metrics + list(self._as_transfer_queue(status, series)) if self._transfer_queue else metrics
+
+    def _partition_label(self, name: str) -> str:
+        """`train_11` and `train_12` are both `train_*`, or each step would leave new series in Prometheus."""
+        label = re.sub(r"\d+", "*", name)
+        if len(self._series) < MAX_PARTITION_LABELS:
+            self._series.add(label)
+        return label if label in self._series else "other"
+
+    def _task_label(self, name: str) -> str:
+        return self._server.ledger.state.totals.task(name).name
+
+    def _partitions(self, series: dict[str, list[PartitionStatus]]) -> Iterator[Metric]:
+        each = [([label], partition) for label, partitions in series.items() for partition in partitions]
+        by = ["partition"]
+        yield _gauge("headrace_partitions", "Partitions that exist.", by, [(at, 1) for at, _ in each])
+        yield _gauge("headrace_partition_rows", "Rows present.", by, [(at, p.rows) for at, p in each])
+        yield _gauge("headrace_partition_bytes", "Bytes of live cells.", by, [(at, p.nbytes) for at, p in each])
+        yield _gauge(
+            "headrace_partition_version",
+            "The newest version.",
+            by,
+            [([label], max(p.version for p in partitions)) for label, partitions in series.items()],
+        )
+        yield _gauge(
+            "headrace_partition_set_aside_rows",
+            "Rows set aside after too many tries.",
+            by,
+            [(at, len(p.set_aside)) for at, p in each],
+        )
+        tasks = [([*at, self._task_label(name)], task) for at, p in each for name, task in p.tasks.items()]
+        by = ["partition", "task"]
+        yield _gauge(
+            "headrace_task_rows",
+            "Rows that a task has yet to finish.",
+            [*by, "state"],
+            [([*at, state], getattr(task, state)) for at, task in tasks for state in ("waiting", "ready", "leased")],
+        )
+        yield _gauge(
+            "headrace_task_workers", "Workers that hold or wait for a lease.", by, [(at, t.workers) for at, t in tasks]
+        )
+        yield _gauge("headrace_task_waiters", "Takes that wait.", by, [(at, t.waiters) for at, t in tasks])
+        stalest = {tuple(at): t.max_staleness_seen for at, t in sorted(tasks, key=lambda x: x[1].max_staleness_seen)}
+        yield _gauge("headrace_task_max_staleness", "The stalest row leased, in versions.", by, stalest.items())
+
+    def _totals(self) -> Iterator[Metric]:
+        ledger = self._server.ledger
+        state, totals = ledger.state, ledger.state.totals
+        # What is still going on counts too, or a stuck stage would look idle until it moved.
+        going_on = [("busy", lease.task.name, lease.began) for lease in state.leases.values()]
+        going_on += [("wait", w.view.task.name, w.began) for w in ledger.waits.all.values() if w.view is not None]
+        seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for kind, name, began in going_on:
+            seconds[kind, self._task_label(name)] += state.now - began
+        tasks = [task for task in totals.tasks.values() if task.name]
+        for task in tasks:
+            for key, ended in ((("busy", task.name), task.busy_seconds), (("wait", task.name), task.wait_seconds)):
+                # Prometheus would read the least rounding downwards as a restart.
+                self._seconds[key] = max(self._seconds.get(key, 0.0), ended + seconds[key])
+        yield _counter("headrace_rows_put", "Rows put or emitted.", [], [([], totals.rows_put)])
+        yield _counter(
+            "headrace_rows_dropped", "Rows dropped.", ["reason"], [([why], n) for why, n in totals.dropped.items()]
+        )
+        yield _counter("headrace_rows_finished", "Rows finished.", ["task"], [([t.name], t.finished) for t in tasks])
+        for kind, text in (("busy", "Time under lease, summed over leases."), ("wait", "Time that takes waited.")):
+            samples = [([task.name], self._seconds[kind, task.name]) for task in tasks]
+            yield _counter(f"headrace_task_{kind}_seconds", text, ["task"], samples)
+
+    def _calls(self, prefix: str, label: str) -> Iterator[Metric]:
+        durations = HistogramMetricFamily(
+            f"{prefix}_request_duration_seconds", "From a call's arrival to its answer, waits included.", labels=[label]
+        )
+        for kind, requests in self._requests.items():
+            buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(requests.counts))
+            durations.add_metric([kind], list(buckets), requests.seconds)
+        yield durations
+        errors = [([kind], requests.errors) for kind, requests in self._requests.items()]
+        yield _counter(f"{prefix}_request_errors", "Calls answered with an error.", [label], errors)
+
+    def _as_transfer_queue(self, status: ServiceStatus, series: dict[str, list[PartitionStatus]]) -> Iterator[Metric]:
+        """The names that dashboards made for TransferQueue read, where they mean something here."""
+        calls = [([kind], sum(requests.counts)) for kind, requests in self._requests.items()]
+        yield _counter("tq_controller_request", "Calls answered.", ["op_type"], calls)
+        yield from self._calls("tq_controller", "op_type")
+        for name, text, value in (
+            ("tq_controller_uptime_seconds", "Time since the ledger started.", status.uptime_seconds),
+            ("tq_controller_memory_rss_bytes", "Resident memory of the ledger's process.", _resident_bytes()),
+            ("tq_partitions_total", "Partitions that exist.", len(status.partitions)),
+            ("tq_global_index_allocated_total", "Rows present.", sum(p.rows for p in status.partitions.values())),
+        ):
+            yield _gauge(name, text, [], [([], value)])
+        rows = {label: sum(p.rows for p in partitions) for label, partitions in series.items()}
+        each = [(label, p) for label, partitions in series.items() for p in partitions if p.rows]
+        by = ["partition_id"]
+        yield _gauge("tq_partition_samples_total", "Rows present.", by, [([label], n) for label, n in rows.items()])
+        yield _gauge(
+            "tq_partition_production_progress",
+            "The share of cells that are written.",
+            by,
+            [([label], sum(p.fields.values()) / len(p.fields) / rows[label]) for label, p in each if p.fields],
+        )
+        yield _gauge(
+            "tq_partition_consumption_progress",
+            "The share of rows that a task has finished.",
+            [*by, "task_name"],
+            [
+                ([label, self._task_label(name)], (p.rows - t.waiting - t.ready - t.leased) / rows[label])
+                for label, p in each
+                for name, t in p.tasks.items()
+            ],
+        )
+        by, stores = ["storage_unit_id"], [([store.address], store) for store in status.stores]
+        used = [(at, store.stored_bytes / store.capacity_bytes) for at, store in stores]
+        yield _gauge("tq_storage_utilization_ratio", "Live bytes over the budget.", by, used)
+        resident = [(at, store.resident_bytes) for at, store in stores]
+        yield _gauge("tq_storage_memory_rss_bytes", "Resident memory of the store's arena.", by, resident)
+
+
+def _service(status: ServiceStatus) -> Iterator[Metric]:
+    yield _gauge("headrace_uptime_seconds", "Time since the ledger started.", [], [([], status.uptime_seconds)])
+    yield _gauge("headrace_clients", "Clients connected.", [], [([], status.clients)])
+    yield _gauge("headrace_waiting_puts", "Puts that wait for room.", [], [([], status.waiting_puts)])
+    for name, text in (
+        ("up", "Whether the store answers."),
+        ("capacity_bytes", "The budget, past which new rows wait or spill."),
+        ("ceiling_bytes", "The limit that commits may overdraw to."),
+        ("stored_bytes", "Bytes of live cells, wherever they lie."),
+        ("memory_bytes", "Memory in use."),
+        ("resident_bytes", "Memory in use, and freed pages kept for reuse."),
+        ("spilled_bytes", "Bytes that are only on disk."),
+    ):
+        yield _gauge(
+            f"headrace_store_{name}", text, ["store"], [([s.address], getattr(s, name)) for s in status.stores]
+        )
+
+
+def _gauge(name: str, text: str, labels: list[str], samples: Samples) -> Metric:
+    return _summed(GaugeMetricFamily(name, text, labels=labels), samples)
+
+
+def _counter(name: str, text: str, labels: list[str], samples: Samples) -> Metric:
+    return _summed(CounterMetricFamily(name, text, labels=labels), samples)
+
+
+def _summed(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
+    """Samples that share their labels are added up."""
+    sums: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for labels, value in samples:
+        sums[tuple(labels)] += value
+    for labels, value in sums.items():
+        family.add_metric(labels, value)
+    return family
+
+
+def _resident_bytes() -> float:
+    statm = Path("/proc/self/statm")
+    return int(statm.read_text().split()[1]) * resource.getpagesize() if statm.exists() else float("nan")
