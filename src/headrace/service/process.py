@@ -113,6 +113,11 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDe
     node = _node(settings, identity, address, cleanup) if settings.store else None
     server = Server(ledger, node, journal)
     server.carry_out(ledger.tick(now()))
+    metrics_port = None
+    if settings.metrics_port is not None:
+        from headrace.service.metrics import start_metrics  # prometheus_client is slow to import
+
+        metrics_port = start_metrics(server, settings, host=listener.ip)
     welcome = Welcome(
         b"",
         identity.service,
@@ -121,9 +126,10 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDe
         durable=folder is not None,
         replicas=settings.replicas,
         host_timeout=settings.host_timeout,
+        metrics_port=metrics_port,
     )
     listener.start(secret, welcome, node.store.arena.fd if node else None, server.admit)
-    return server, Started(address, secret), welcome, None
+    return server, Started(address, secret, metrics_port), welcome, None
 
 
 async def _start_store(settings: Settings, cleanup: ExitStack) -> tuple[FrontDesk, Started, Welcome, Member | None]:
