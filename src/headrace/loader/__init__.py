@@ -1,0 +1,5 @@
+"""The PyTorch face of `stream`. Leases stay with the process that runs the loop; workers only read and collate."""
+
+from headrace.loader.dataset import StreamingDataLoader, StreamingDataset
+
+__all__ = ["StreamingDataLoader", "StreamingDataset"]

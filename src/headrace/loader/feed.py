@@ -1,0 +1,124 @@
+"""One loop over a dataset: hands items out, and finishes each when the loop asks for the next."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from headrace.client.batch import Batch
+from headrace.client.drivers import run
+from headrace.client.taking import Terms
+from headrace.errors import NotFound, Unavailable
+from headrace.loader.preparing import Item, Preparer
+from headrace.loader.taker import Taken, Taker
+from headrace.protocol.commands import Get, Take, Watch
+from headrace.protocol.replies import Plan, Watched
+
+
+class Feed:
+    def __init__(self, terms: Terms, preparer: Preparer, depth: int, endless: bool) -> None:
+        self._preparer, self._endless = preparer, endless
+        self._depth = depth if _may_take_ahead(terms.command) else 0
+        self._lock = threading.RLock()  # never held while waiting for rows, so other threads can step or close
+        self._current: Batch | None = None
+        self._items: deque[Item] = deque()  # the rest of the current batch's micro-batches
+        self._pid, self._closed = os.getpid(), False
+        self._restart(terms)
+
+    def _restart(self, terms: Terms) -> None:
+        if not self._closed:
+            self._taker = Taker(self._preparer.adapt(terms), self._preparer, self._depth, self._endless)
+
+    def __next__(self) -> Any:
+        try:
+            return self._next()
+        except BaseException as error:
+            self.close(failed=isinstance(error, Exception))
+            raise
+
+    def _next(self) -> Any:
+        with self._lock:
+            if self._current is not None:
+                run(self._current._move_on())
+                self._current = None
+        while True:
+            with self._lock:
+                if self._closed:
+                    raise StopIteration
+                if self._items:
+                    self._current, value = self._items.popleft()
+                    return value
+                taker = self._taker
+            taken = taker.next()
+            with self._lock:
+                if taker is not self._taker or self._closed:
+                    _give_back(taken.batch if taken else None)
+                elif taken is None:
+                    raise StopIteration
+                else:
+                    self._accept(taken)
+
+    def _accept(self, taken: Taken) -> None:
+        self._current = taken.batch  # so that an error gives it back
+        if self._depth and _has_gone_off(taken):
+            # The ledger then judges these rows as it would have without prefetching.
+            self._taker.stop()
+            _give_back(taken.batch)
+            self._restart(taken.terms)
+        else:
+            self._items.extend(taken.items.result())
+        self._current = None
+
+    def switch(self, terms: Terms) -> None:
+        """Goes on with other terms. The item in the loop's hands stays there."""
+        with self._lock:
+            self._rewind()
+            self._restart(terms)
+
+    def _rewind(self) -> None:
+        self._taker.stop()
+        while self._items:
+            _give_back(self._items.popleft().batch)
+
+    def close(self, failed: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return  # after a fork, the leases are the parent's
+        with self._lock:
+            self._closed = True
+            self._rewind()
+            self.put_down(failed)
+
+    def put_down(self, failed: bool = False) -> None:
+        """Gives back what is unfinished of the item in the loop's hands."""
+        with self._lock:
+            current, self._current = self._current, None
+            _give_back(current, failed)
+
+
+def _may_take_ahead(take: Take) -> bool:
+    """Not if waiting in the queue could cost rows that a later take would have saved."""
+    bounded = take.max_staleness is not None
+    return take.lease_timeout is None and not (bounded and (take.ranks is not None or take.on_stale == "wait"))
+
+
+def _has_gone_off(taken: Taken) -> bool:
+    """Whether, since the batch was taken, its partition was cleared or its rows have aged past the bound."""
+    batch, take, session = taken.batch, taken.terms.command, taken.terms.handle.session
+    try:
+        probe = Get(partition=take.partition, rows=[*batch._sources[:1]], fields=(), lease=batch._lease.serial)
+        run(session.call(probe, Plan))
+    except NotFound:
+        return True
+    if take.max_staleness is None:
+        return False
+    version = run(session.call(Watch(partition=take.partition, changed_since=-1), Watched)).version
+    return version - batch.version + max(batch.staleness, default=0) > take.max_staleness
+
+
+def _give_back(batch: Batch | None, failed: bool = False) -> None:
+    if batch is not None:
+        with suppress(Unavailable):  # without a service, there is no lease
+            run(batch._give_back(batch._left_to_stream(), failed))
