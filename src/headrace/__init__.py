@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from headrace.client.samplers import Candidates
     from headrace.columns import Pad
     from headrace.entry import connect, connect_async
+    from headrace.loader import StreamingDataLoader, StreamingDataset
     from headrace.protocol.options import Gate, Order, Ranks, Ratio
     from headrace.protocol.status import PartitionStatus, ServiceStatus
 
@@ -50,6 +51,7 @@ _MODULES = {
     "client.samplers": ("Candidates",),
     "columns": ("Pad",),
     "entry": ("connect", "connect_async"),
+    "loader": ("StreamingDataLoader", "StreamingDataset"),
     "protocol.options": ("Gate", "Order", "Ranks", "Ratio"),
     "protocol.status": ("PartitionStatus", "ServiceStatus"),
 }
@@ -88,6 +90,8 @@ __all__ = [
     "Service",
     "ServiceStatus",
     "StaleHandle",
+    "StreamingDataLoader",
+    "StreamingDataset",
     "Timeout",
     "Unavailable",
     "connect",
@@ -98,6 +102,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "cluster":
+            return import_module("headrace.cluster")
         for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = value = getattr(import_module(f"headrace.{module}"), name)

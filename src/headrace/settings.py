@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -30,6 +30,19 @@ TRANSPORT_VARIABLE = "HEADRACE_TRANSPORT"
 _Positive = Annotated[int, Meta(ge=1)]
 
 
+class MooncakeSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """docs/mooncake.md describes each."""
+
+    master: str = "127.0.0.1:50051"
+    start_master: bool = False
+    metadata_server: str = "P2PHANDSHAKE"
+    hostname: str | None = None  # default: the host of this store's address
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    devices: str = ""
+    segment_bytes: _Positive | None = None  # default: the store's ceiling
+    buffer_bytes: Annotated[int, Meta(ge=16 * MIB)] = 64 * MIB
+
+
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The arguments of `serve`; docs/api.md describes each."""
 
@@ -47,6 +60,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     replicas: Annotated[int, Meta(ge=1, le=8)] = 1
     host_timeout: Annotated[float, Meta(ge=0.1, le=86400)] = 30.0
     metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    metrics_names: Literal["headrace", "transfer_queue"] = "headrace"
+    mooncake: MooncakeSettings | None = None
+    node: str = ""  # the Ray node that this store serves; set by headrace.cluster
     samplers: tuple[str, ...] = ()  # only the names; the owner runs them
 
     def __repr__(self) -> str:
@@ -67,6 +83,10 @@ def parse_settings(given: dict[str, Any]) -> Settings:
         split_address(settings.join)
         if not settings.store:
             raise InvalidArgument("a process that joins a service is a store, so store=False leaves it no job")
+    if settings.mooncake is not None:
+        split_address(settings.mooncake.master)
+        if settings.store and (settings.state_dir or settings.spill_dir):
+            raise InvalidArgument("a store has one backend, so mooncake excludes state_dir and spill_dir")
     if settings.fsync and settings.state_dir is None:
         raise InvalidArgument("fsync=True needs a state_dir")
     capacity, ceiling = budget(settings)

@@ -132,6 +132,8 @@ def gather(
 
 def _source(session: Session, stores: list[int], own: int, failures: int) -> int:
     """The reader's own store if it has a copy; after a failure, each copy in turn."""
+    if not failures and all(store in session.stores and session.stores[store].shared for store in (own, *stores)):
+        return own  # which fetches through its backend whatever it does not hold
     up = [store for store in stores if store in session.stores and session.stores[store].up]
     if not up:
         raise Missed(

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -184,15 +185,19 @@ class Session:
         try:
             while True:
                 self._require_open()
+                began = math.inf
                 try:
                     if not anchored:
                         yield from self._anchor_anew(ticket.deadline + GRACE_SECONDS)
+                    began = time.monotonic()
                     return (yield from step(ticket))
                 except _Busy:
                     anchor = self._anchor
                     yield Ready(None, False, 0.005)
                     anchored = self._anchor is not anchor
                 except Broken as broken:
+                    if self._is_of_ledger(broken) and time.monotonic() - began > 1.0:
+                        ticket.failing_since = time.monotonic()  # it was back meanwhile, so this is a new outage
                     yield from self._back_off(ticket, broken)
                     anchored = not self._is_of_ledger(broken)
         finally:
@@ -282,6 +287,9 @@ class Session:
         chosen = [store for store in up if store.address == self.options.store]
         if self.options.store is not None and not self.stores and not chosen:
             raise NotFound(f"the service has no store at {self.options.store}")
+        if not chosen and any(store.node for store in up):  # several Ray nodes can share one machine
+            node = _ray_node()
+            chosen = [store for store in up if store.node == node]
         for store in () if chosen or len(up) < 2 else up:
             with suppress(Broken):
                 if (yield from links[store.id].is_local()):
@@ -326,6 +334,11 @@ def _until_readable(channel: Channel, pause: float, seconds: float = math.inf) -
     yield Ready(None, False, pause)
     while (fd := channel.sock.fileno()) >= 0 and not (yield Ready(fd, False, seconds)) and seconds == math.inf:
         pass
+
+
+def _ray_node() -> str | None:
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().get_node_id() if ray is not None and ray.is_initialized() else None
 
 
 def _deadline(timeout: Any) -> float:

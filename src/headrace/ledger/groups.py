@@ -76,15 +76,18 @@ class Groups:
             self.set_deadline(group, settings.group_timeout, "deadline")
         return group
 
-    def join(self, group: Group, rows: list[Row], close: bool = False) -> None:
+    def join(self, group: Group, rows: list[Row], close: bool) -> None:
+        group.arrived += len(rows)
+        self.adopt(group, rows)
+        if close:
+            self.close(group)
+
+    def adopt(self, group: Group, rows: list[Row]) -> None:
+        """Alone, this is for emitted rows, which do not count towards the group's size."""
         for row in rows:
             row.group = group
         group.rows += rows
-        group.arrived += len(rows)
-        if close:
-            self.close(group)
-        else:
-            self.review(group)
+        self.review(group)
 
     def close(self, group: Group) -> None:
         group.closed = True

@@ -15,6 +15,7 @@ from headrace.ledger.lookup import find_rows
 from headrace.ledger.records import Caller
 from headrace.ledger.room import Room
 from headrace.ledger.state import State
+from headrace.ledger.totals import Totals
 from headrace.ledger.views import Query
 from headrace.ledger.waiting import Waits
 from headrace.protocol import commands
@@ -72,6 +73,8 @@ class Ledger:
         if caller.call < call or (caller.call == call and outcome is None):
             raise InvalidArgument("this call was abandoned")
         repeated = outcome if caller.call == call else None
+        if isinstance(command, commands.Admit) and repeated:
+            return Done()  # the put is in already, and its retry only needs to hear so
         if isinstance(command, commands.Take) and repeated and (lease := state.leases.get(repeated.count)):
             return describe_lease(lease, command, lease.partition.bits(Query.of(command).fields))
         if isinstance(command, (commands.Take, commands.Watch, commands.Admit, commands.Consult)):
@@ -192,6 +195,7 @@ class Ledger:
         state = self.state
         state.now, state.blobs.garbage = now, {}
         state.history.clear()
+        state.noted, state.totals = 0, Totals()
         state.touched.clear()
         for session in state.sessions:
             state.timers.set(("session", session), now + self.settings.host_timeout)
@@ -262,7 +266,7 @@ _QUERIES: dict[type, Callable[[Ledger, Any], Reply]] = {
     commands.Describe: _on_state(reading.describe),
     commands.List: _on_state(reading.list_rows),
     commands.Count: _on_state(reading.count),
-    commands.History: _on_state(reading.history),
+    commands.History: lambda ledger, command: reporting.history(ledger.waits, command),
     commands.Status: lambda ledger, command: reporting.status(ledger.waits, command),
     commands.Why: lambda ledger, command: reporting.why(ledger.waits, command),
     commands.Partitions: lambda ledger, _: Texts(list(ledger.state.partitions)),

@@ -133,6 +133,7 @@ class Partition:
         if new.keys:
             self.keys.update(zip(new.keys, rows))
         self.rows_put += len(rows)
+        self.state.totals.rows_put += len(rows)
         if self.settings.ratio is not None:
             self.owed += len(rows) * self.settings.ratio.samples_per_insert
         if fact.emitter is not None:
@@ -141,7 +142,7 @@ class Partition:
         if fact.group is None:
             late = self.groups.assign(rows, new.groups, new.repeat)
         else:
-            self.groups.join(self.groups.by_id[fact.group], rows)
+            self.groups.adopt(self.groups.by_id[fact.group], rows)
         self.refresh(rows)
         for reason, doomed in late.items():
             self.remove(doomed, reason)
@@ -233,12 +234,16 @@ class Partition:
         if reason == "lost":
             self.lost.extend(row.id if row.key is None else row.key for row in rows)
         reason = self.reason_label(reason)
-        self.dropped[reason] += len(rows)
+        self.tally_drop(reason, len(rows))
         if groups:
             self.dropped_groups[reason] += groups
         if (ratio := self.settings.ratio) is not None:
             uses = self.task(ratio.task).uses
             self.owed -= sum(max(0.0, ratio.samples_per_insert - uses.get(row.id, 0)) for row in rows)
+
+    def tally_drop(self, reason: str, rows: int) -> None:
+        self.dropped[reason] += rows
+        self.state.totals.drop(reason, rows)
 
     def reason_label(self, reason: str) -> str:
         """Free text must not grow the tallies without bound."""
@@ -327,9 +332,10 @@ class Partition:
 
     def finish(self, task: Task, rows: list[Row], skipped: str | None) -> None:
         if skipped == "tail":
-            self.dropped[skipped] += len(rows)
+            self.tally_drop(skipped, len(rows))
         elif skipped is None:
             task.finished += len(rows)
+            self.state.totals.task(task.name).finished += len(rows)
         replayed = task.max_uses > 1 and skipped is None
         for row in rows:
             self.unhold(task, row.id)

@@ -73,7 +73,7 @@ def open_partition(state: State, command: commands.Open) -> Opened:
 
 
 def seal(state: State, command: commands.Seal) -> Done:
-    state.record(facts.Sealed(obtain(state, command).name))
+    rules.seal(obtain(state, command))
     return Done()
 
 

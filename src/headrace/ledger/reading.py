@@ -14,7 +14,7 @@ from headrace.ledger.partition import Partition
 from headrace.ledger.records import Row
 from headrace.ledger.state import State
 from headrace.protocol import commands
-from headrace.protocol.replies import Done, Events, Listing, Numbers, Plan, Table
+from headrace.protocol.replies import Done, Listing, Numbers, Plan, Table
 from headrace.protocol.tags import Tags
 from headrace.scheduling.where import compile_where
 
@@ -140,13 +140,3 @@ def count(state: State, command: commands.Count) -> Done:
     matches, partition = compile_where(command.where), state.partitions.get(command.partition)
     rows = partition.rows if partition else {}
     return Done(len(rows) if matches is None else sum(1 for row in rows.values() if matches(row.tags)))
-
-
-def history(state: State, command: commands.History) -> Events:
-    events = [event for event in state.history if command.partition in (None, event.partition)]
-    row = command.row
-    if isinstance(row, str):
-        row = find_rows(find_partition(state, command.partition or "", [row]), [row])[0].id
-    if row is not None:
-        events = [e for e in events if (0 <= row - e.rows[0] < e.count if e.count else row in e.rows)]
-    return Events(events)

@@ -6,14 +6,14 @@ from itertools import islice
 
 from headrace.errors import NotFound
 from headrace.ledger import explain
-from headrace.ledger.lookup import find_partition, near
+from headrace.ledger.lookup import find_partition, find_rows, near
 from headrace.ledger.partition import MAX_LOST_NAMES, Partition
 from headrace.ledger.records import Task
 from headrace.ledger.views import View
 from headrace.ledger.waiting import Waits
 from headrace.protocol import commands
-from headrace.protocol.replies import Report, Texts
-from headrace.protocol.status import GateStatus, PartitionStatus, ServiceStatus, TaskStatus
+from headrace.protocol.replies import Events, Report, Texts
+from headrace.protocol.status import Event, GateStatus, PartitionStatus, ServiceStatus, TaskStatus
 
 
 def status(waits: Waits, command: commands.Status) -> Report:
@@ -99,3 +99,35 @@ def why(waits: Waits, command: commands.Why) -> Texts:
     if task is None:
         raise NotFound(f"there is no task `{command.task}` in `{partition.name}`{near(command.task, partition.tasks)}")
     return Texts([_why(waits, partition, task)])
+
+
+def history(waits: Waits, command: commands.History) -> Events:
+    state, row = waits.state, command.row
+    forgotten = state.noted - len(state.history)
+    after = command.after if command.after <= state.noted else 0  # a restart begins the count again
+    events = list(islice(state.history, max(0, after - forgotten), None))
+    ongoing = _ongoing(waits) if command.ongoing else []
+    if command.partition is not None:
+        events, ongoing = ([e for e in some if e.partition == command.partition] for some in (events, ongoing))
+    if isinstance(row, str):
+        row = find_rows(find_partition(state, command.partition or "", [row]), [row])[0].id
+    if row is not None:
+        events = [e for e in events if (0 <= row - e.rows[0] < e.count if e.count else row in e.rows)]
+    if not command.ids:
+        events = [
+            Event(e.time, e.what, e.partition, [], e.count or len(e.rows), e.task, e.worker, e.detail, e.began)
+            for e in events
+        ]
+    return Events(events, ongoing, state.noted, max(0, forgotten - after))
+
+
+def _ongoing(waits: Waits) -> list[Event]:
+    state = waits.state
+    held = [("holding", x.partition, x.task, len(x.rows), x.session, x.began) for x in state.leases.values()]
+    awaited = [
+        ("waiting", x.view.partition, x.view.task, 0, x.caller.session, x.began) for x in waits.all.values() if x.view
+    ]
+    return [
+        Event(state.now, what, partition.name, [], count, task.name, state.worker(session), began=began)
+        for what, partition, task, count, session, began in held + awaited
+    ]

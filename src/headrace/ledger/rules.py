@@ -71,8 +71,15 @@ def close_groups(partition: Partition, groups: list[Group], forget: list[int | s
     filter_uniform(partition, [row for group in groups for row in group.rows])
 
 
+def seal(partition: Partition) -> None:
+    """Groups that puts were filling are now as whole as they will be."""
+    partition.state.record(facts.Sealed(partition.name))
+    if groups := [g for g in partition.groups.unclosed.values() if not all(row.origin.emitted for row in g.rows)]:
+        close_groups(partition, groups)
+
+
 def close_after_seal(partition: Partition) -> None:
-    """Once no put or emit can add to them, groups are as whole as they will be."""
+    """And so are the others, once no emit can add to them."""
     if partition.sealed and partition.groups.unclosed:
         emitters = {*partition.emitted_by, *(partition.settings.emitters or ())}
         if not any(partition.unfinished(partition.task(name)) for name in emitters):

@@ -20,7 +20,8 @@ PACK_BYTES = 64 * MIB
 class _Packer:
     """Lays live cells back to back in packs, so that a checkpoint is about the size of its data."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self.saved = Saved([], {})
         self.sizes: list[int] = []
         self.sealed = True  # a pack belongs to one partition, so that clearing that frees it
@@ -35,7 +36,7 @@ class _Packer:
             return image.ChunkImage(0, column, len(positions), chunk.version)
         if not chunk.blob.homes:
             raise Unavailable("some rows have just been lost with their store; save again")
-        if self.sealed or self.sizes[-1] + nbytes > PACK_BYTES:
+        if self.sealed or self.sizes[-1] + nbytes > self._limit:
             self.sealed = False
             self.sizes.append(0)
             self.saved.packs.append([])
@@ -61,7 +62,8 @@ def snapshot(state: State, service: int) -> image.Image:
 
 
 def checkpoint(state: State, service: int) -> tuple[image.Image, Saved]:
-    packer = _Packer()
+    # A pack passes through a store in one piece, so even a small store that spills can load its own checkpoint.
+    packer = _Packer(min([PACK_BYTES, *(store.capacity_bytes // 4 for store in state.blobs.stores.values())]))
     partitions = [_partition(partition, packer) for partition in state.partitions.values()]
     packs = [image.BlobImage(number, [], size) for number, size in enumerate(packer.sizes, 1)]
     counters = {name: counter.value for name, counter in state.counters.items()}

@@ -13,6 +13,7 @@ from headrace.ledger.blobs import Blobs
 from headrace.ledger.partition import Partition
 from headrace.ledger.records import Counter, Deal, Dealer, Lease, Row, Session, Share
 from headrace.ledger.timers import Timers
+from headrace.ledger.totals import Totals
 from headrace.protocol.status import Event
 
 HISTORY_EVENTS = 20_000
@@ -30,6 +31,8 @@ class State:
         self.next_row = 0
         self.next_serial = 1  # leases and instances of partitions
         self.history: deque[Event] = deque(maxlen=HISTORY_EVENTS)
+        self.noted = 0  # events, those that the history has forgotten included
+        self.totals = Totals()
         self.recorded: list[facts.Fact] = []  # since whoever runs the ledger last took them
         self.touched: dict[str, None] = {}  # partitions whose waiters deserve another look
 
@@ -53,6 +56,7 @@ class State:
         self.touched[partition.name] = None
 
     def note(self, what: str, partition: Partition, rows: list[int], **more: Any) -> None:
+        self.noted += 1
         self.history.append(Event(self.now, what, partition.name, rows, **more))
 
     def worker(self, session: int) -> str:
@@ -93,7 +97,7 @@ def _removed(state: State, partition: Partition, fact: facts.Removed) -> None:
 
 def _evicted(state: State, partition: Partition, fact: facts.Evicted) -> None:
     state.note("dropped", partition, fact.rows, detail="evicted")
-    partition.dropped["evicted"] += len(fact.rows)
+    partition.tally_drop("evicted", len(fact.rows))
     partition.remove(partition.find(fact.rows), None)
 
 
@@ -242,6 +246,7 @@ def end_lease(state: State, lease: Lease) -> None:
     serial = lease.terms.lease
     del state.leases[serial], lease.task.leases[serial], state.sessions[lease.session].leases[serial]
     lease.task.busy_seconds += state.now - lease.began
+    state.totals.task(lease.task.name).busy_seconds += state.now - lease.began
     if lease.share is not None:
         lease.share.readers -= 1
         lease.partition.let_go(lease.masked_rows)

@@ -77,6 +77,7 @@ class Waits:
         self.samplers.forget(waiter)
         if (view := waiter.view) is not None and waiter.began < state.now:
             view.task.wait_seconds += state.now - waiter.began
+            state.totals.task(view.task.name).wait_seconds += state.now - waiter.began
             worker = state.worker(caller.session)
             state.note("waited", view.partition, [], task=view.task.name, worker=worker, began=waiter.began)
 

@@ -32,7 +32,7 @@ def put(room: Room, command: commands.Put) -> Done | NoRoom:
     if count:
         _add(partition, facts.Added(partition.name, first, new, command.write))
     if command.seal:
-        state.record(facts.Sealed(partition.name))
+        rules.seal(partition)
     return Done(count, first)
 
 

@@ -248,6 +248,9 @@ class Why(OnPartition, kw_only=True):
 class History(Command, kw_only=True):
     partition: Name | None = None
     row: int | Key | None = None
+    after: Natural = 0  # the `end` of an earlier reply
+    ids: bool = True  # else each event has only the count of its rows
+    ongoing: bool = False
 
 
 class Stores(Command, kw_only=True):

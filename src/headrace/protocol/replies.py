@@ -136,6 +136,9 @@ class Report(Reply):
 
 class Events(Reply):
     events: list[Event]
+    ongoing: list[Event] = []  # leases and waits that have not ended, as "holding" and "waiting"
+    end: int = 0
+    missed: int = 0  # events since `after` that the history no longer has
 
 
 class StoreList(Reply):

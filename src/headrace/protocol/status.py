@@ -54,6 +54,8 @@ class StoreStatus(Struct, kw_only=True):
     memory_bytes: int = 0  # in use, uploads and pinned reads included
     resident_bytes: int = 0  # that, and freed pages kept for reuse
     spilled_bytes: int = 0
+    shared: bool = False  # reads other stores' blobs itself, through Mooncake
+    node: str = ""  # its Ray node's id, if headrace.cluster started it
 
 
 class ServiceStatus(Struct, kw_only=True):
