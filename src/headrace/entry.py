@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from headrace.client.client import AsyncClient, Client, ClientOperations
 from headrace.client.drivers import Offload, Operation, run, run_async
 from headrace.client.launch import serve
 from headrace.client.session import Options
+from headrace.cluster import finding
+from headrace.errors import AuthenticationError
 from headrace.settings import ADDRESS_VARIABLE, SECRET_VARIABLE, TRANSPORT_VARIABLE
 
 C = TypeVar("C", bound=ClientOperations[Any])
+
+
+def _open(kind: type[C], options: Options) -> Operation[C]:
+    client = kind(options)
+    try:
+        yield from client._handle.session.open()
+    except AuthenticationError:
+        secret = None if options.secret else (yield Offload(partial(finding.secret_of, options.address)))
+        if secret is None:
+            raise
+        return (yield from _open(kind, replace(options, secret=secret)))
+    return client
 
 
 def _connect(kind: type[C], address: str | None, secret: str | None, transport: Any, **more: Any) -> Operation[C]:
@@ -20,12 +37,13 @@ def _connect(kind: type[C], address: str | None, secret: str | None, transport: 
     secret = (os.environ.get(SECRET_VARIABLE) or None) if secret is None else secret
     transport = transport or os.environ.get(TRANSPORT_VARIABLE) or "auto"
     private = None
+    if address is None and "ray" in sys.modules and (found := (yield Offload(finding.find_default))) is not None:
+        address, secret = found.address, found.secret
     if address is None:
         private = yield Offload(lambda: serve(secret=secret))
         address, secret = private.address, private.secret
     try:
-        client = kind(Options(address, secret, transport, **more))
-        yield from client._handle.session.open()
+        client = yield from _open(kind, Options(address, secret, transport, **more))
     except BaseException:
         if private is not None:
             private.close()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from msgspec import Struct
+
 from headrace.protocol.commands import Command
+from headrace.protocol.replies import Reply
 from headrace.protocol.status import StoreStatus
 from headrace.protocol.types import Natural, Positive
 
@@ -66,5 +69,32 @@ class Ping(Command, kw_only=True):
     """Answered with the store's usage."""
 
 
+class Farewell(Command, kw_only=True):
+    """The ledger is stopping on request. Has no reply."""
+
+
+class Outline(Struct, array_like=True):
+    blob: int
+    size: int
+    live: list[int]  # (offset, size) pairs, in order
+
+
+class Survey(Command, kw_only=True):
+    """Answered with the outlines of those blobs that the store has."""
+
+    blobs: list[int]
+
+
+class Surveyed(Reply):
+    outlines: list[Outline]
+
+
+class Copy(Command, kw_only=True):
+    """Fetches the live bytes of these blobs from another store, and keeps them as if claimed. All or none."""
+
+    source: str
+    outlines: list[Outline]
+
+
 StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin
-StoreOrder = Claim | Discard | Ping
+StoreOrder = Claim | Discard | Ping | Farewell | Survey | Copy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from headrace.protocol import storage
@@ -25,7 +25,9 @@ class Fleet:
         self.node, self._on_leave = node, on_leave
         self.edition = 1  # of the list of stores; clients fetch the list again when it changes
         self.peers: dict[int, Peer] = {}
-        self._savers: dict[Connection, set[int]] = {}  # the blobs that each checkpoint in progress has yet to read
+        self.replicas = 1
+        self.needs_repair = asyncio.Event()  # some blob may have fewer copies than it could
+        self._savers: dict[object, set[int]] = {}  # the blobs that each checkpoint or repair has yet to read
         self._withheld: list[tuple[int, storage.Discard]] = []
 
     def join(self, store: int, connection: Connection) -> None:
@@ -34,12 +36,18 @@ class Fleet:
             old.connection.close()
         connection.on_close.append(partial(self._left, store))
         self.edition += 1
+        self.needs_repair.set()
 
     def _left(self, store: int, connection: Connection) -> None:
         if self.peers[store].connection is connection:
             del self.peers[store]
             self.edition += 1
             self._on_leave(store, connection)
+            self.needs_repair.set()
+
+    def say_farewell(self) -> None:
+        for peer in self.peers.values():
+            peer.tell(storage.Farewell())
 
     def sweep(self, stores: dict[int, StoreStatus]) -> None:
         """Counts sweeps, not seconds, so that a ledger that was itself paused condemns nobody."""
@@ -60,6 +68,8 @@ class Fleet:
         node = self.node
         if node is None or any(write.stores != [node.id] for write in writes):
             return None
+        if self.replicas > 1:
+            self._count_copies(writes)
         return node.claim_now([write.blob for write in writes])
 
     async def claim(self, writes: list[Write]) -> Reply:
@@ -72,10 +82,16 @@ class Fleet:
         for write in writes:
             write.stores = [s for s in dict.fromkeys(write.stores) if isinstance(replies[s], Done) and self._is_up(s)]
         if all(write.stores for write in writes):
+            self._count_copies(writes)
             return Done()
         self.abandon(writes)
         refusals = (reply for reply in replies.values() if isinstance(reply, Failed) and reply.kind != "Unavailable")
         return next(refusals, Gone())
+
+    def _count_copies(self, writes: list[Write]) -> None:
+        possible = min(self.replicas, len(self.peers) + (self.node is not None))
+        if any(len(write.stores) < possible for write in writes):
+            self.needs_repair.set()
 
     def _is_up(self, store: int) -> bool:
         return store in self.peers or (self.node is not None and store == self.node.id)
@@ -104,10 +120,17 @@ class Fleet:
         elif store in self.peers:
             self.peers[store].tell(order)
 
-    def keep_for(self, saver: Connection, blobs: set[int]) -> None:
+    def keep_for(self, saver: object, blobs: set[int]) -> None:
         self._savers[saver] = blobs
 
-    def release(self, saver: Connection) -> None:
+    def pass_on_trims(self, source: int, target: int, blobs: Iterable[int]) -> None:
+        """What `source` was told to cut from these blobs while they were kept, their new copies must cut too."""
+        copied = set(blobs)
+        for order in [order for store, order in self._withheld if store == source]:
+            if ranges := {blob: order.ranges[blob] for blob in copied.intersection(order.ranges)}:
+                self._withheld.append((target, storage.Discard(ranges=ranges)))
+
+    def release(self, saver: object) -> None:
         if self._savers and self._savers.pop(saver, None) is not None:
             withheld, self._withheld = self._withheld, []
             for store, order in withheld:

@@ -7,6 +7,7 @@ import itertools
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,12 +17,12 @@ from headrace.protocol import handshake
 from headrace.protocol.framing import HEADER, frame
 from headrace.protocol.handshake import Hello, Welcome
 from headrace.protocol.replies import AnyReply, Failed, Reply
-from headrace.protocol.storage import StoreOrder
+from headrace.protocol.storage import StoreOrder, Surveyed
 from headrace.service.connection import Connection
 from headrace.settings import GIB, split_address
 
 REQUEST, RESPONSE = 1, 0  # in a frame's slot
-_decode_reply = msgspec.msgpack.Decoder(AnyReply).decode
+_decode_reply = msgspec.msgpack.Decoder(AnyReply | Surveyed).decode
 _decode_order = msgspec.msgpack.Decoder(StoreOrder).decode
 
 
@@ -69,6 +70,8 @@ async def dial(address: str, secret: str | None) -> tuple[socket.socket, Welcome
         return sock, welcome, secret or ""
     except Error:
         raise
+    except ConnectionRefusedError as error:
+        raise Unavailable(f"cannot reach {address}: connection refused") from error
     except (OSError, asyncio.TimeoutError) as error:
         raise Unavailable(f"cannot reach {address}: {getattr(error, 'strerror', None) or 'no answer'}") from None
 
@@ -83,15 +86,28 @@ async def _local_secret(address: str) -> str | None:
 
 
 async def _dial_tcp(address: str, secret: str | None) -> tuple[socket.socket, Welcome]:
-    loop = asyncio.get_running_loop()
-    family, _, _, _, where = (await loop.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM))[0]
-    sock = socket.socket(family)
+    *others, last = await asyncio.get_running_loop().getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+    for family, _, _, _, where in others:  # a name may have an address of each family, and the service only one
+        with suppress(OSError):
+            sock = await _connect(family, where)
+            break
+    else:
+        sock = await _connect(last[0], last[4])
     try:
-        sock.setblocking(False)
-        await loop.sock_connect(sock, where)
         welcome = await _shake(sock, address, secret)
         handshake.tune_tcp(sock, welcome.host_timeout)
         return sock, welcome
+    except BaseException:
+        sock.close()
+        raise
+
+
+async def _connect(family: int, where: Any) -> socket.socket:
+    sock = socket.socket(family)
+    try:
+        sock.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(sock, where)
+        return sock
     except BaseException:
         sock.close()
         raise

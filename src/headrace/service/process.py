@@ -8,13 +8,14 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.errors import InvalidArgument
+from headrace.errors import InvalidArgument, Unavailable
 from headrace.ledger import Ledger
 from headrace.protocol.handshake import Started, Welcome
 from headrace.protocol.status import StoreStatus
@@ -26,6 +27,7 @@ from headrace.service.listener import Listener
 from headrace.service.member import Member
 from headrace.service.node import StoreNode
 from headrace.service.peer import dial
+from headrace.service.repair import Repairs
 from headrace.service.server import Server, now
 from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, split_address
 from headrace.store.backend import Backend
@@ -33,6 +35,13 @@ from headrace.store.blobs import Store
 from headrace.store.disk import Disk, ScratchDisk
 
 log = logging.getLogger("headrace")
+
+
+class _Running(NamedTuple):
+    desk: FrontDesk
+    started: Started
+    welcome: Welcome
+    duty: Coroutine[Any, Any, None]  # the process ends when this does
 
 
 async def run(settings: Settings, announce: Callable[[Started], None], owner_fds: tuple[int, ...] = ()) -> None:
@@ -45,10 +54,10 @@ async def run(settings: Settings, announce: Callable[[Started], None], owner_fds
     _prepare_process()
     with ExitStack() as cleanup:
         start = _start_ledger if settings.join is None else _start_store
-        desk, started, welcome, lifetime = await start(settings, cleanup)
+        desk, started, welcome, duty = await start(settings, cleanup)
         announce(started)
         sweeping = loop.create_task(_sweep(desk, welcome.host_timeout / SWEEPS_PER_TIMEOUT))
-        ends = [loop.create_task(stop.wait()), sweeping, *([loop.create_task(lifetime.stay())] if lifetime else [])]
+        ends = [loop.create_task(stop.wait()), sweeping, loop.create_task(duty)]
         for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()
 
@@ -72,7 +81,12 @@ async def _sweep(desk: FrontDesk, interval: float) -> None:
 
 def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Listener:
     host, port = split_address(settings.listen)
-    listener = Listener(join_address(host, port or identity.port))
+    try:
+        listener = Listener(join_address(host, port or identity.port))
+    except Unavailable:
+        if port or settings.join is None:
+            raise
+        listener = Listener(settings.listen)  # a store can move, since clients ask the ledger where it is
     cleanup.callback(listener.close)
     return listener
 
@@ -96,11 +110,12 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
         ceiling_bytes=ceiling,
         spills=settings.spill_dir is not None,
         durable=settings.state_dir is not None,
+        node=settings.node,
     )
     return StoreNode(Store(capacity, ceiling, backend), status, settings.fsync)
 
 
-async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDesk, Started, Welcome, Member | None]:
+async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "ledger")
     identity = folder.identity if folder else Identity()
     listener = _listen(settings, identity, cleanup)
@@ -113,6 +128,7 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDe
     node = _node(settings, identity, address, cleanup) if settings.store else None
     server = Server(ledger, node, journal)
     server.carry_out(ledger.tick(now()))
+    cleanup.callback(server.fleet.say_farewell)
     metrics_port = None
     if settings.metrics_port is not None:
         from headrace.service.metrics import start_metrics  # prometheus_client is slow to import
@@ -129,11 +145,13 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> tuple[FrontDe
         metrics_port=metrics_port,
     )
     listener.start(secret, welcome, node.store.arena.fd if node else None, server.admit)
-    return server, Started(address, secret, metrics_port), welcome, None
+    return _Running(server, Started(address, secret, metrics_port), welcome, Repairs(server, secret).run())
 
 
-async def _start_store(settings: Settings, cleanup: ExitStack) -> tuple[FrontDesk, Started, Welcome, Member | None]:
+async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     ledger = settings.join or ""
+    if settings.metrics_port is not None:
+        raise InvalidArgument("metrics_port is a setting of the service that a store joins, which reports every store")
     folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "store")
     known = folder.identity if folder and not folder.is_new else None
     given = settings.secret or os.environ.get(SECRET_VARIABLE) or (known.secret if known else None)
@@ -154,4 +172,4 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> tuple[FrontDes
     welcome = replace(theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None)
     listener.start(secret, welcome, node.store.arena.fd, desk.admit)
     await member.join(sock)
-    return desk, Started(address, secret), welcome, member
+    return _Running(desk, Started(address, secret), welcome, member.stay())

@@ -1,0 +1,70 @@
+"""Keeps one process of the service running."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from headrace.client.launch import Service
+from headrace.errors import Error
+
+log = logging.getLogger("headrace")
+
+MAX_PAUSE_SECONDS = 5.0
+
+
+def _exits_cleanly(pid: int) -> bool:
+    """Waits for the end, and leaves the reaping to the process's `Service`."""
+    try:
+        end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return end is not None and end.si_status == 0
+
+
+class Keeper:
+    """Without `restart`, it only notices the end. With `insist`, even the first start is tried until it works."""
+
+    def __init__(self, what: str, launch: Callable[[], Service], restart: bool, insist: bool = False) -> None:
+        self._what, self._launch, self._restart = what, launch, restart
+        self._lock = threading.Lock()  # held through a start, so that `stop` leaves no process behind
+        self.ended = threading.Event()
+        self.service = None if insist else launch()
+        if insist:
+            self._try()
+        threading.Thread(target=self._keep, name=f"headrace-{what}", daemon=True).start()
+
+    def _try(self) -> None:
+        with self._lock:
+            try:
+                self.service = None if self.ended.is_set() else self._launch()
+            except Error as error:
+                log.warning("cannot start the %s, and will try again: %s", self._what, error)
+
+    def _keep(self) -> None:
+        pause = 0.0
+        while not self.ended.wait(pause):
+            if self.service is None:
+                self._try()
+            if (service := self.service) is None:
+                pause = min(2 * pause + 0.1, MAX_PAUSE_SECONDS)
+                continue
+            clean = _exits_cleanly(service.pid)
+            if not clean and not self.ended.is_set():
+                log.warning("the %s at %s has died", self._what, service.address)
+            if not self._restart:
+                self.ended.set()
+            self._close()
+            pause = MAX_PAUSE_SECONDS / 5 if clean else 0.0  # a clean end is most often part of a shutdown
+
+    def _close(self) -> None:
+        with self._lock:
+            service, self.service = self.service, None
+            if service is not None:
+                service.close()
+
+    def stop(self) -> None:
+        self.ended.set()
+        self._close()

@@ -1,0 +1,79 @@
+"""Starts a service on Ray, once, however many callers race."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, check_name, running_ray
+from headrace.errors import Error, InvalidArgument, InvalidType, Unavailable
+from headrace.settings import SECRET_VARIABLE, parse_settings
+
+ATTEMPTS = 10  # each is lost only to another starter's death, or to the remains of an earlier service
+
+
+def start(
+    *,
+    name: str = DEFAULT_NAME,
+    node_resource: str | None = None,
+    detached: bool = False,
+    samplers: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Cluster:
+    """Starts a ledger on this node and a store on each node, or on each that has `node_resource`.
+
+    If the Ray cluster has a service of this name already, returns that one, with the settings that it has.
+    Unless `detached`, the service ends with the process that started it. `settings` are those of `serve`.
+    """
+    check_name(name)
+    if not isinstance(node_resource, (str, type(None))):
+        raise InvalidArgument(f"node_resource must be the name of a Ray resource, not {node_resource!r}")
+    settings, pickled = _checked(settings), _pickled(samplers)
+    if (ray := running_ray()) is None:
+        raise Unavailable("Ray is not initialised in this process: call ray.init() first, or use headrace.serve()")
+    from headrace.cluster.supervisors import Ended, LedgerSupervisor, Plan, on_node
+
+    plan = Plan(uuid.uuid4().hex, settings, pickled, node_resource)
+    supervisor = on_node(LedgerSupervisor, ray.get_runtime_context().get_node_id()).options(
+        name=name, namespace=NAMESPACE, get_if_exists=True, lifetime="detached" if detached else "non_detached"
+    )
+    problem: object = "other callers kept closing it"
+    for _ in range(ATTEMPTS):
+        try:
+            actor = supervisor.remote(plan)
+            answer = ray.get(actor.endpoint.remote())
+        except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
+            problem = error
+            continue
+        if answer is not None and not isinstance(answer, Error):
+            return Cluster(name, actor, answer, created=answer.starter == plan.starter)
+        ray.kill(actor)
+        if answer is not None and not isinstance(answer, Ended):
+            raise answer
+    raise Unavailable(f"Ray could not start the service `{name}`: {problem}")
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """With what depends on the caller's folder and environment settled, since the actors have their own."""
+    for name in ("join", "store", "node"):
+        if name in settings:
+            raise InvalidArgument(f"`{name}` is not a setting on Ray, where the stores are placed for you")
+    checked = parse_settings(settings)
+    settled = {name: getattr(checked, name) for name in settings if getattr(checked, name) is not None}
+    if checked.secret is None and os.environ.get(SECRET_VARIABLE):
+        settled["secret"] = os.environ[SECRET_VARIABLE]
+    return settled
+
+
+def _pickled(samplers: Mapping[str, Any] | None) -> bytes:
+    """As bytes, so that a class that the actor cannot import gives an error rather than a dead actor."""
+    import cloudpickle
+
+    if not isinstance(samplers, (Mapping, type(None))):
+        raise InvalidArgument("samplers must be a dict of names to classes or objects")
+    try:
+        return bytes(cloudpickle.dumps(dict(samplers or {})))
+    except Exception as error:
+        raise InvalidType(f"the samplers cannot be pickled: {error}") from None

@@ -1,0 +1,131 @@
+"""Brings every blob back to `replicas` copies. The ledger gives the orders, and the bytes go from store to store."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from headrace.errors import Error
+from headrace.ledger.blobs import Blob
+from headrace.protocol import storage
+from headrace.protocol.replies import Done, Failed, Gone, Reply
+from headrace.service.copying import Copier
+from headrace.service.fleet import SWEEPS_PER_TIMEOUT
+from headrace.service.server import Server, now
+from headrace.settings import MIB
+
+log = logging.getLogger("headrace")
+
+BATCH_BYTES = 64 * MIB
+BATCH_BLOBS = 1024
+
+
+class Repairs:
+    def __init__(self, server: Server, secret: str) -> None:
+        self._server, self._fleet, self._ledger = server, server.fleet, server.ledger
+        self._copier = server.node and Copier(server.node, secret)
+        self._replicas = self._fleet.replicas = server.ledger.settings.replicas
+        self._complaint = ""
+
+    async def run(self) -> None:
+        """Never returns."""
+        wanted, unfinished = self._fleet.needs_repair, False
+        while True:
+            # Room coming free and a store's time running out are not announced, so unfinished work is looked at again.
+            pause = self._ledger.settings.host_timeout / SWEEPS_PER_TIMEOUT if unfinished else None
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(wanted.wait(), pause)
+            wanted.clear()
+            if self._replicas > 1:
+                unfinished = await self._round()
+
+    async def _round(self) -> bool:
+        """Adds a copy to each blob that lacks one. Returns whether time alone may make more possible."""
+        routes, no_room = self._plan()
+        worked = await asyncio.gather(*(self._fill(target, sources) for target, sources in routes.items()))
+        if worked and all(worked):
+            self._complaint = ""
+            self._fleet.needs_repair.set()  # some may lack more than one
+        elif no_room:
+            self._complain("no store has room for them")
+        return no_room or not all(worked) or not all(store.up for store in self._ledger.state.blobs.stores.values())
+
+    def _plan(self) -> tuple[dict[int, dict[int, list[Blob]]], bool]:
+        """Blobs by target and source, and whether any had to be left out. A store that may yet return still counts."""
+        blobs = self._ledger.state.blobs
+        up = {store.id: store for store in blobs.stores.values() if store.up}
+        free = Counter({store.id: store.capacity_bytes - store.stored_bytes for store in up.values()})
+        routes: dict[int, dict[int, list[Blob]]] = {}
+        no_room = False
+        for blob in reversed(blobs.by_id.values()):  # the newest will be needed longest
+            if len(blob.homes) >= self._replicas:
+                continue
+            sources, others = [s for s in blob.homes if s in up], [s for s in up if s not in blob.homes]
+            roomy = [s for s in others if up[s].spills or free[s] >= blob.live]
+            if sources and roomy:
+                target = max(roomy, key=free.__getitem__)
+                free[target] -= blob.live
+                routes.setdefault(target, {}).setdefault(sources[blob.id % len(sources)], []).append(blob)
+            elif sources and others:
+                no_room = True
+        return routes, no_room
+
+    async def _fill(self, target: int, sources: dict[int, list[Blob]]) -> bool:
+        worked = True
+        for source, blobs in sources.items():
+            for batch in _batches(blobs):
+                worked = await self._copy(source, target, batch) and worked
+        return worked
+
+    async def _copy(self, source: int, target: int, batch: list[Blob]) -> bool:
+        server, blobs = self._server, self._ledger.state.blobs
+        ids = [b.id for b in batch if blobs.by_id.get(b.id) is b and source in b.homes and target not in b.homes]
+        if not ids or not all(store in blobs.stores and blobs.stores[store].up for store in (source, target)):
+            return not ids
+        keeper, address = object(), blobs.stores[source].address
+        self._fleet.keep_for(keeper, set(ids))  # so that the source still has all that it said it had
+        try:
+            reply = await self._ask(source, storage.Survey(blobs=ids))
+            copied = [outline.blob for outline in reply.outlines] if isinstance(reply, storage.Surveyed) else []
+            if isinstance(reply, storage.Surveyed) and copied:
+                reply = await self._ask(target, storage.Copy(source=address, outlines=reply.outlines))
+            if not isinstance(reply, Done):
+                self._complain(reply.message if isinstance(reply, Failed) else f"the copy from {address} was refused")
+                return False
+            for blob in copied:
+                server.carry_out(self._ledger.copied(blob, target, now()))
+            self._fleet.pass_on_trims(source, target, copied)
+            return len(copied) == len(ids)
+        finally:
+            self._fleet.release(keeper)
+
+    async def _ask(self, store: int, order: storage.Survey | storage.Copy) -> Reply:
+        if (peer := self._fleet.peers.get(store)) is not None:
+            reply = await peer.ask(order)
+            return reply if self._fleet.peers.get(store) is peer else Gone()
+        if self._copier is None or self._server.node is None or store != self._server.node.id:
+            return Gone()
+        try:
+            return await self._copier.obey(order)
+        except Error as error:
+            return Failed.of(error)
+
+    def _complain(self, why: str) -> None:
+        if why != self._complaint:
+            self._complaint = why
+            log.warning("some rows have fewer than %d copies: %s", self._replicas, why)
+
+
+def _batches(blobs: list[Blob]) -> Iterator[list[Blob]]:
+    batch, nbytes = list[Blob](), 0
+    for blob in blobs:
+        if batch and (nbytes + blob.live > BATCH_BYTES or len(batch) == BATCH_BLOBS):
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(blob)
+        nbytes += blob.live
+    if batch:
+        yield batch

@@ -1,0 +1,110 @@
+"""A quiet Ray cluster on loopback, started once for all the tests of a process.
+
+Import the fixtures that a module needs: `from tests.ray_support import ray_node, ray_nodes  # noqa: F401`.
+This process is a Ray driver only while such a module runs, and what it started on Ray ends with the module.
+"""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support import eventually
+
+ROOT = Path(__file__).parent.parent
+
+
+def quiet_variables(home):
+    """Ray asks cloud metadata addresses where it runs, even with statistics off, unless it finds this file."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a node's address is loopback
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_memory_monitor_refresh_ms": "0",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    }
+
+
+class RayCluster:
+    """Its processes are this one's children, and are ended through their handles."""
+
+    def __init__(self, ip="127.0.0.1"):
+        from ray.cluster_utils import Cluster
+
+        self._ip, self._home = ip, tempfile.mkdtemp(prefix="ray")  # short, since sockets go below it
+        self._variables = quiet_variables(self._home)
+        self._cluster = Cluster()
+        self.head = self.add_node(include_dashboard=False)
+        self.address = self._cluster.address
+        self.logs = Path(self.head.get_logs_dir_path())
+
+    @property
+    def env(self):
+        """For a child process in which `ray.init()` should join this cluster."""
+        return {**os.environ, **self._variables, "RAY_ADDRESS": self.address}
+
+    def add_node(self, **options):
+        """Returns Ray's node, which has a `node_id`. `resources={...}` gives it named resources."""
+        defaults = {"num_cpus": 8, "object_store_memory": 100 * 2**20, "node_ip_address": self._ip}
+        with mock.patch.dict(os.environ, self._variables):
+            node = self._cluster.add_node(**{**defaults, **options})
+            if "RAY_AUTH_MODE" in os.environ:  # newer releases turn tokens on, and keep theirs in HOME
+                self._variables["RAY_AUTH_MODE"] = os.environ["RAY_AUTH_MODE"]
+        return node
+
+    def remove_node(self, node):
+        """Kills the node's own processes; its workers follow."""
+        import ray
+
+        self._cluster.remove_node(node, allow_graceful=True)
+        eventually(lambda: all(each["NodeID"] != node.node_id or not each["Alive"] for each in ray.nodes()), 90)
+
+    @contextmanager
+    def driver(self):
+        import ray
+
+        with mock.patch.dict(os.environ, self._variables):
+            ray.init(address=self.address, _node_ip_address=self._ip, logging_level="ERROR")
+        try:
+            yield self
+        finally:
+            ray.shutdown()
+
+    def close(self):
+        with mock.patch.dict(os.environ, self._variables):  # or it would remove another cluster's address file
+            self._cluster.shutdown()
+        shutil.rmtree(self._home, ignore_errors=True)
+
+
+@functools.cache
+def _shared():
+    cluster = RayCluster()
+    atexit.register(cluster.close)
+    return cluster
+
+
+@pytest.fixture(scope="module")
+def ray_node():
+    """A `RayCluster` of one node, with `ray.init` done."""
+    pytest.importorskip("ray")
+    with _shared().driver() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def ray_nodes(ray_node):
+    """The same with a second node, `.second`, which alone has the resource "second". Import `ray_node` too."""
+    ray_node.second = ray_node.add_node(resources={"second": 100})
+    yield ray_node
+    ray_node.remove_node(ray_node.second)
