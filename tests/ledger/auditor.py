@@ -29,7 +29,7 @@ class Hold:
 
 
 class Auditor:
-    """Rules that remove or reopen rows decide for themselves, so it reads those decisions, and no others, from facts."""
+    """It learns from the facts only what rules decide by themselves: which rows go, and which start again."""
 
     def __init__(self, shelves, settings):
         self.shelves, self.settings = shelves, settings

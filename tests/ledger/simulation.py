@@ -347,11 +347,12 @@ def essence(ledger):
     image, result = msgspec.msgpack.decode(ledger.snapshot(), type=Image), []
     for saved in image.partitions:
         partition = ledger.state.partitions[saved.name]
+        fields = partition.written.items()
         rows = [
             (row.id, row.key, row.tags, row.stamp, row.state, row.tries, row.holds, row.group and row.group.id,
              {name for name, task in partition.tasks.items() if row.done & task.bit},
-             {name: [(c.blob.id, c.span(at, 1)) for c, at in f.segments(row.id)] for name, f in partition.written.items()},
-             {name for name, f in partition.written.items() if row.ready & f.bit})
+             {name: [(c.blob.id, c.span(at, 1)) for c, at in f.segments(row.id)] for name, f in fields},
+             {name for name, f in fields if row.ready & f.bit})
             for row in partition.rows.values()
         ]  # fmt: skip
         tasks = {task.name: task for task in saved.tasks if task.handed or task.finished or task.dealers}
