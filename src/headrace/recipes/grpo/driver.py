@@ -1,0 +1,87 @@
+"""Starts the stages and follows their progress. It reads tags and counts, never a payload."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.client.client import Client
+from headrace.client.launch import serve
+from headrace.entry import connect
+from headrace.errors import Unavailable
+from headrace.protocol.status import ServiceStatus
+from headrace.recipes.grpo import actors, crew
+from headrace.recipes.grpo.plan import TASKS, Job, Partitions, Plan
+from headrace.recipes.grpo.prompts import read_prompts
+from headrace.recipes.grpo.settings import Settings
+
+WINDOW_STEPS = 10  # over which rates are taken
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    reward: float  # the mean over the rows trained
+    rows_per_second: float
+    busy: dict[str, float]  # by task, the share of their time in which its workers held rows
+
+
+@dataclass(frozen=True)
+class Run:
+    client: Client
+    steps: Iterator[Step]  # raises if a worker fails
+
+
+@contextmanager
+def start(settings: Settings, plan: Plan, *, ray: bool = False) -> Iterator[Run]:
+    """Leaving the block ends the service and every worker. Only the update stops by itself."""
+    plan.check(settings)
+    if settings.prompts_file is not None:
+        read_prompts(settings.prompts_file)  # a bad file should not have to wait for models to load
+    with ExitStack() as stack:
+        service = stack.enter_context(actors.service()) if ray else stack.enter_context(serve())
+        client = stack.enter_context(connect(service.address, secret=service.secret))
+        partitions = Partitions.create(client, settings, plan)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace")) if plan.dp > 1 else ""
+        jobs = [
+            Job(stage, rank, settings, plan, partitions, str(Path(folder, "ranks")))
+            for stage, count in plan.workers.items()
+            for rank in range(count)
+        ]
+        watcher = stack.enter_context(ThreadPoolExecutor(1))
+        watch = stack.enter_context((actors.actors if ray else crew.processes)(jobs))
+
+        def supervise() -> None:
+            try:
+                watch()
+            finally:
+                with suppress(Unavailable):
+                    partitions.reports.seal()
+
+        outcome = watcher.submit(supervise)
+
+        def steps() -> Iterator[Step]:
+            yield from _follow(client, partitions, settings, plan)
+            outcome.result()
+
+        yield Run(client, steps())
+
+
+def _follow(client: Client, partitions: Partitions, settings: Settings, plan: Plan) -> Iterator[Step]:
+    recent = [client.status()]
+    for number, report in enumerate(partitions.reports.stream("show", [], 1), start=1):
+        recent = [*recent[-WINDOW_STEPS:], client.status()]
+        first, last = recent[0], recent[-1]
+        seconds = max(last.time - first.time, 1e-9)
+        busy = {task: (_busy(last, task) - _busy(first, task)) / seconds / plan.workers[task] for task in TASKS}
+        yield Step(number, report.tags[0]["reward"], (len(recent) - 1) * settings.rows_per_step / seconds, busy)
+        if number == 1:
+            del recent[0]  # start-up says nothing about the later steps
+
+
+def _busy(status: ServiceStatus, task: str) -> float:
+    return status.partitions["train"].tasks[task].busy_seconds
