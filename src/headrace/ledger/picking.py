@@ -16,6 +16,7 @@ from headrace.ledger.records import Row
 from headrace.ledger.views import View
 from headrace.protocol.commands import Take
 from headrace.protocol.tags import visible
+from headrace.scheduling.pools import Pool
 from headrace.settings import MAX_ROWS_PER_CALL
 
 _UNUSED = random.Random(0)  # for pools that draw in order; seeding costs more than a draw
@@ -31,6 +32,11 @@ class Choice(NamedTuple):
         return [row for unit in self.units for row in unit]
 
 
+def first(pool: Pool, count: int) -> list[int]:
+    with closing(pool.draw(_UNUSED)) as members:
+        return list(islice(members, count))
+
+
 def tidy(view: View, take: Take) -> None:
     """Applies what a take's own terms imply, before anything is chosen."""
     partition, groups = view.partition, view.partition.groups
@@ -42,9 +48,7 @@ def tidy(view: View, take: Take) -> None:
             rules.free_finished(partition, passed)
     while True:
         if view.rationed and len(groups.candidates) and groups.quota_left() > 0:
-            with closing(groups.candidates.draw(_UNUSED)) as oldest:
-                chosen = list(islice(oldest, groups.quota_left()))
-            partition.state.record(facts.Enrolled(partition.name, chosen))
+            partition.state.record(facts.Enrolled(partition.name, first(groups.candidates, groups.quota_left())))
         if take.max_staleness is None or take.peek:
             return
         oldest_allowed = partition.version - take.max_staleness
@@ -156,12 +160,12 @@ def measure(partition: Partition, take: Take) -> Callable[[Row], int]:
             found = f"several could be meant: {', '.join(sized)}" if sized else "none of its fields has a length"
             raise InvalidArgument(f"this take counts tokens, but {found}; name a field or tag in length=")
         name = sized[0]
-    field = partition.written.get(name)
+    field = partition.written.get(name) if take.default_length is None else None
 
     def length(row: Row) -> int:
         if field is not None and (row.id in field.cells or name in take.partial):
             return field.length(row.id)
-        value = visible(row.tags.get(name, 0 if name in take.partial else None))
+        value = visible(row.tags.get(name, 0 if name in take.partial else take.default_length))
         if not isinstance(value, (int, float)) or not 0 <= value < 2**62:
             raise InvalidArgument(f"{row.label} has no field `{name}`, nor a tag of that name that is a length")
         return int(value)

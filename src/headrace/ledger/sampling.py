@@ -10,6 +10,7 @@ from headrace.errors import Error, NotFound, SamplerError
 from headrace.ledger import taking
 from headrace.ledger.granting import describe_rows, grant
 from headrace.ledger.lookup import near
+from headrace.ledger.picking import first
 from headrace.ledger.records import Caller
 from headrace.ledger.views import View
 from headrace.protocol.commands import Consult, NextQuestion, Take
@@ -85,7 +86,8 @@ class Samplers:
         del host.queue[waiter]
         command, view, situation = waiter.command, waiter.view, None
         if isinstance(command, Take) and view is not None:
-            rows = [row.id for unit in sorted(view.ready) for row in view.members(unit)] if view.partition.rows else []
+            units = first(view.pool, command.max_offered) if command.max_offered else sorted(view.ready)
+            rows = [] if view.partition.dismantled else [row.id for unit in units for row in view.members(unit)]
             situation = _situation(view)
             question = Question(
                 next(self._serial), command.sampler_args, command.partition, view.task.name, command.batch_size, rows,

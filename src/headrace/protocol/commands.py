@@ -106,11 +106,13 @@ class Take(OnPartition, kw_only=True):
     rows: RowRefs | None = None
     sampler: Name | None = None
     sampler_args: bytes = b""
+    max_offered: RowCount | None = None  # a sampler sees only so many of the first units
     # How many.
     batch_size: RowCount | None = None
     groups: RowCount | None = None
     max_tokens: Positive | None = None
     length: Name | None = None
+    default_length: Natural | None = None  # makes `length` a tag only; for rows that lack it
     min_size: Natural | None = None  # a short batch will do from here; a sampler is asked from here
     min_ready: Natural = 0
     # How they are split.
