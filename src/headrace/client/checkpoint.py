@@ -6,9 +6,12 @@ The client writes and reads the files, so the path is the caller's and the servi
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +27,7 @@ from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, O
 from headrace.protocol import commands
 from headrace.protocol.commands import Write
 from headrace.protocol.replies import Done, Gone, Saved
+from headrace.protocol.types import Positive
 from headrace.store.disk import sync_folder
 
 FORMAT = 1
@@ -32,7 +36,7 @@ MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
 
 class _File(Struct, forbid_unknown_fields=True):
     name: str
-    size: int
+    size: Positive
     crc32: int
 
 
@@ -56,6 +60,30 @@ def _beside(folder: Path, suffix: str) -> Path:
 def _is_ours(folder: Path) -> bool:
     """Whether replacing it would destroy nothing but a checkpoint."""
     return folder.is_dir() and all(p.name in (MANIFEST, IMAGE) or p.match("data-*.bin") for p in folder.iterdir())
+
+
+@contextmanager
+def _drafting(draft: Path) -> Iterator[None]:
+    """Locks the draft, or two saves to one path would publish a mixture."""
+    draft.mkdir(parents=True, exist_ok=True)
+    fd = os.open(draft, os.O_RDONLY)
+    try:
+        ours = True
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                ours = os.path.samestat(os.fstat(fd), draft.stat())
+            except (BlockingIOError, FileNotFoundError):
+                ours = False
+        if not ours:
+            raise InvalidArgument(f"another save to {draft.with_suffix('')} is in progress")
+        try:
+            yield
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+    finally:
+        os.close(fd)
 
 
 def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
@@ -83,13 +111,10 @@ def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
 def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     folder = Path(path).expanduser().resolve()
     draft = _beside(folder, "tmp")
-    for existing in (folder, draft, _beside(folder, "old")):
-        if existing.exists() and not _is_ours(existing):
-            raise InvalidArgument(f"{existing} exists and is not a checkpoint, so a save will not replace it")
 
     def step(ticket: Ticket) -> Operation[list[_File]]:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        for leftover in draft.iterdir():
+            leftover.unlink()
         channel = yield from session.ledger.acquire()
         try:  # the stores keep the bytes of this moment for as long as the channel is open
             saved = expect((yield from session.exchange(channel, ticket, commands.Save())), Saved)
@@ -104,15 +129,17 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
             channel.close()
 
     try:
-        files = yield from session.perform(step)
-        yield Offload(partial(_publish, draft, folder, files))
+        for existing in (folder, draft, _beside(folder, "old")):
+            if existing.exists() and not _is_ours(existing):
+                raise InvalidArgument(f"{existing} exists and is not a checkpoint, so a save will not replace it")
+        with _drafting(draft):
+            files = yield from session.perform(step)
+            yield Offload(partial(_publish, draft, folder, files))
     except OSError as error:
         if isinstance(error, Error):
             raise
         kind = OutOfSpace if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE) else InvalidArgument
         raise kind(f"cannot save to {folder}: {error.strerror}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _contents(path: Path) -> bytes:

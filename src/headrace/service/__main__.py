@@ -16,10 +16,12 @@ from headrace.protocol.replies import Failed
 from headrace.service.process import run
 from headrace.settings import Settings
 
+_owner_pipe = os.dup(1)
+os.dup2(2, 1)  # so that whatever a library prints is not taken for the report
+
 
 def _report(started: Started | None, failed: Failed | None = None) -> None:
-    os.write(1, msgspec.json.encode((started, failed)) + b"\n")
-    os.dup2(2, 1)
+    os.write(_owner_pipe, msgspec.json.encode((started, failed)) + b"\n")
 
 
 def main() -> None:

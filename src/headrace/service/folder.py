@@ -6,10 +6,13 @@ import fcntl
 import os
 import secrets
 import time
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from headrace.errors import CorruptData, InvalidArgument, OutOfSpace, Unavailable
 from headrace.store.disk import sync_folder
@@ -29,6 +32,11 @@ class Identity(Struct):
     store: int = field(default_factory=new_id)
     secret: str = field(default_factory=lambda: secrets.token_urlsafe(32))
     port: int = 0
+    crc32: int = 0  # under a wrong id, a store would take all its blobs for a stranger's and delete them
+
+    def sealed(self) -> Identity:
+        known = [self.format, self.role, self.service, self.store, self.secret, self.port]
+        return replace(self, crc32=zlib.crc32(msgspec.json.encode(known)))
 
 
 class _Format(Struct):
@@ -45,7 +53,7 @@ class StateFolder:
             raise InvalidArgument(f"cannot use {path} as a state folder: {error.strerror}") from None
         self._take_lock()
         self.is_new = not self._file.exists()
-        if self.is_new and any(path.glob("journal-*")):
+        if self.is_new and (any(path.glob("journal-*")) or any(path.glob("blobs/*"))):
             raise CorruptData(f"{self._file} is missing")
         self.identity = Identity(role=role) if self.is_new else self._read()
         if self.identity.role != role:
@@ -66,11 +74,15 @@ class StateFolder:
             data = self._file.read_bytes()
             if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
                 raise CorruptData(f"{self._file} has format {found}, and this release reads up to format {FORMAT}")
-            return msgspec.json.decode(data, type=Identity)
-        except (msgspec.DecodeError, UnicodeError):
+            identity = msgspec.json.decode(data, type=Identity)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise CorruptData(f"{self._file} is damaged") from None  # the decoder's words might quote the secret
+        if identity != identity.sealed():
+            raise CorruptData(f"{self._file} is damaged: its checksum does not match")
+        return identity
 
     def save(self, identity: Identity) -> None:
+        identity = identity.sealed()
         if identity == self.identity and not self.is_new:
             return
         draft = self.path / "identity.draft"
@@ -81,6 +93,8 @@ class StateFolder:
                 os.fsync(file.fileno())
             draft.rename(self._file)
             sync_folder(self.path)
+            with suppress(PermissionError):
+                sync_folder(self.path.parent)
         except OSError as error:
             raise OutOfSpace(f"cannot write to {self.path}: {error.strerror}") from None
         self.identity, self.is_new = identity, False

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,12 +35,14 @@ class Visitor:
     slot: int = 0
     open_sweeps: int = 0
     stalled_sweeps: int = 0
+    metered: tuple[str, float] | None = None  # the open call's kind, and when it came
 
 
 class FrontDesk:
     def __init__(self, node: StoreNode | None) -> None:
         self.node = node
         self.visitors: dict[Connection, Visitor] = {}
+        self.meter: Callable[[str, float, bool], None] | None = None  # hears each call's kind, seconds and failure
 
     def admit(self, connection: Connection, hello: Hello) -> Visitor:
         visitor = self.visitors[connection] = Visitor(connection, hello)
@@ -66,6 +70,8 @@ class FrontDesk:
                 log.warning("closed a connection that made a call during another")
                 return connection.close()
             visitor.call, visitor.slot, visitor.open_sweeps = call, slot, 0
+            if self.meter is not None:
+                visitor.metered = type(command).__name__, time.monotonic()
         try:
             if isinstance(command, Error):
                 raise command
@@ -94,6 +100,8 @@ class FrontDesk:
 
     def answer(self, visitor: Visitor, reply: Reply, payload: Any = None, then: Any = None) -> None:
         call, visitor.call = visitor.call, None
+        if self.meter is not None and visitor.metered is not None:
+            self.meter(visitor.metered[0], time.monotonic() - visitor.metered[1], isinstance(reply, Failed))
         visitor.connection.send(reply, call or 0, self.edition, payload, then)
 
     def sweep(self) -> None:

@@ -10,7 +10,7 @@ import logging
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,18 +66,22 @@ def read_records(path: Path) -> Iterator[bytes]:
 class Journal:
     def __init__(self, folder: Path, ledger: Ledger, fsync: bool) -> None:
         """Replays the folder into `ledger`, which must be new."""
-        self._folder, self._fsync = folder, fsync
+        self._folder, self._fsync, self._snapshot = folder, fsync, ledger.snapshot
         self._fd, self._end, self._allocated = -1, 0, 0
         self._generation = max(self._generations("snapshot"), default=0)
-        self._limit = COMPACT_FROM_BYTES
+        self._limit, self._squeeze_from = COMPACT_FROM_BYTES, HEADROOM
         if max(self._generations("journal"), default=0) > self._generation:
             newest = self._path("journal", max(self._generations("journal")))
             if newest.stat().st_size:  # an empty one is from a compaction that did not finish
                 raise CorruptData(f"{newest.with_name(newest.name.replace('journal', 'snapshot'))} is missing")
         self._replay(ledger)
         self._fd = os.open(self._path("journal"), os.O_RDWR | os.O_CREAT, 0o600)
-        os.ftruncate(self._fd, self._end)
-        self._allocated = self._end
+        # A torn tail is wiped, not cut off: on a full disk, the room claimed for it is what lets the service start.
+        self._allocated = os.fstat(self._fd).st_size
+        if torn := len(os.pread(self._fd, self._allocated - self._end, self._end).rstrip(b"\0")):
+            log.warning("dropped an unfinished record from the end of %s", self._path("journal"))
+            write_at(self._fd, bytes(torn), self._end)
+            os.fsync(self._fd)
         sync_folder(folder)
         self._remove_others()
 
@@ -96,14 +100,17 @@ class Journal:
                 ledger.restore(image)
                 self._limit = max(self._limit, 2 * len(image))
             path = self._path("journal")
-            for body in read_records(path) if self._generation or path.exists() else ():
+            is_new = not (self._generation or path.exists() or any(self._folder.glob("blobs/*")))
+            for body in () if is_new else read_records(path):
                 for fact in _decode(body):
                     ledger.replay(fact)
                 ledger.state.blobs.garbage.clear()
                 self._end += RECORD.size + len(body)
         except FileNotFoundError:
             raise CorruptData(f"{path} is missing") from None
-        except (LookupError, ValueError, TypeError, ArithmeticError, msgspec.DecodeError) as error:
+        except OSError as error:
+            raise CorruptData(f"{path} cannot be read: {error.strerror}") from None
+        except Exception as error:  # facts that contradict each other can fail in any way
             named = isinstance(error, CorruptData) and str(path) in str(error)
             raise (error if named else CorruptData(f"{path} is damaged: {error!r}")) from None
 
@@ -113,13 +120,27 @@ class Journal:
             return
         adds = isinstance(command, (commands.Put, commands.Update, commands.Load))
         image = len(command.image) if isinstance(command, commands.Load) else 0
-        needed = self._end + 4 * request_bytes + image + (HEADROOM_FOR_PUTS if adds else HEADROOM)
-        if needed > self._allocated and hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(self._fd, self._allocated, needed + HEADROOM_FOR_PUTS - self._allocated)
-            except OSError as error:
-                raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from None
-            self._allocated = needed + HEADROOM_FOR_PUTS
+        room = 4 * request_bytes + image + (HEADROOM_FOR_PUTS if adds else HEADROOM)
+        try:
+            self._claim(room)
+        except OutOfSpace:
+            if self._end < self._squeeze_from:
+                raise
+            self._squeeze_from = self._end + HEADROOM  # so that a run of refusals costs one snapshot
+            self.compact()  # it may be the journal itself that fills the disk
+            self._claim(room)
+
+    def _claim(self, room: int) -> None:
+        if self._end + room > self._allocated and hasattr(os, "posix_fallocate"):
+            problem = None
+            for size in (self._end + room + HEADROOM_FOR_PUTS, self._end + room):
+                try:
+                    os.posix_fallocate(self._fd, self._allocated, size - self._allocated)
+                    self._allocated = size
+                    return
+                except OSError as error:
+                    problem = error.strerror
+            raise OutOfSpace(f"cannot write to {self._folder}: {problem}")
 
     def append(self, facts: list[Fact]) -> None:
         data = record(_encode(facts))
@@ -136,9 +157,9 @@ class Journal:
     def overgrown(self) -> bool:
         return self._end > self._limit
 
-    def compact(self, snapshot: Callable[[], bytes]) -> None:
+    def compact(self) -> None:
         """The rename is the moment of change: before it the old pair counts, after it the new."""
-        image, following, fd = snapshot(), self._generation + 1, -1
+        image, following, fd = self._snapshot(), self._generation + 1, -1
         draft = self._folder / "snapshot.draft"
         try:
             fd = os.open(self._path("journal", following), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -150,15 +171,17 @@ class Journal:
             draft.rename(self._path("snapshot", following))
         except OSError as error:
             log.warning("cannot compact the journal in %s: %s", self._folder, error.strerror)
-            self._limit += COMPACT_FROM_BYTES
+            self._limit = self._end + COMPACT_FROM_BYTES
             if fd >= 0:
                 os.close(fd)
         else:
             os.close(self._fd)
-            sync_folder(self._folder)
             self._fd, self._generation, self._end, self._allocated = fd, following, 0, 0
-            self._limit = max(COMPACT_FROM_BYTES, 2 * len(image))
-        self._remove_others()
+            self._limit, self._squeeze_from = max(COMPACT_FROM_BYTES, 2 * len(image)), HEADROOM
+        with suppress(OSError, OutOfSpace):  # out of descriptors or disk; the next compaction or start tidies up
+            sync_folder(self._folder)
+            self._remove_others()
+            self._claim(HEADROOM)
 
     def _remove_others(self) -> None:
         others = [self._path(kind, n) for kind in ("snapshot", "journal") for n in self._generations(kind)]

@@ -45,7 +45,7 @@ class Listener:
                 local.listen(BACKLOG)
         except OSError as error:
             raise Unavailable(f"cannot listen on {listen}: {error.strerror}") from None
-        self._spare = os.open(os.devnull, os.O_RDONLY)  # given up to say why, when descriptors run out
+        self._spare = socket.socket()  # given up to say why, when descriptors run out
         self.connections: set[Connection] = set()
 
     def address(self, advertise: str | None, route: str | None = None) -> str:
@@ -93,10 +93,11 @@ class Listener:
     def _turn_away(self, listening: socket.socket, greeting: bytes) -> None:
         problem = OutOfSpace("the service has run out of file descriptors; close some clients, or raise `ulimit -n`")
         log.warning("%s", problem)
-        os.close(self._spare)
+        self._spare.close()
         with suppress(OSError), listening.accept()[0] as sock:
             sock.send(greeting + frame(Failed.of(problem)))
-        self._spare = os.open(os.devnull, os.O_RDONLY)
+        with suppress(OSError):  # a thread may have taken the descriptor meanwhile
+            self._spare = socket.socket()
 
     def _hello(self, nonce: bytes, connection: Connection, _: int, __: int, body: memoryview, payload: int) -> None:
         try:
@@ -134,6 +135,7 @@ class Listener:
             raise AuthenticationError("the secret is wrong")
 
     def close(self) -> None:
+        self._spare.close()
         for sock in self._sockets:
             asyncio.get_running_loop().remove_reader(sock)
             sock.close()

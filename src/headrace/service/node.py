@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+import mmap
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from headrace.errors import Error, InvalidArgument, OutOfSpace
+from headrace.errors import Error, InternalError, InvalidArgument, NotFound, OutOfSpace, Unavailable
 from headrace.protocol import storage
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Delivery, Done, Failed, Gone, NoRoom, Reply, Reserved
@@ -23,6 +26,7 @@ log = logging.getLogger("headrace")
 IDLE_SECONDS = 600.0  # freed pages are kept for longer than a training step, then given back
 SPILL_FROM, SPILL_TO = 0.85, 0.7  # of the capacity
 SPILL_BATCH_BYTES = 16 * MIB
+CROWDED_SECONDS = 20.0  # how long a write to a spilling store waits for the writes and reads that hold its memory
 
 Answer = Callable[..., None]  # takes a reply, and optionally a payload and a callback for when that is sent
 
@@ -31,11 +35,14 @@ class StoreNode:
     def __init__(self, store: Store, status: StoreStatus, fsync: bool) -> None:
         self.store, self._status, self._fsync = store, status, fsync
         self.id = status.id
+        self._shared = store.backend is not None and store.backend.shared
         self._owners: dict[int, Connection] = {}  # of blobs not yet claimed
         self._filling: dict[int, Connection] = {}  # blobs that a payload is streaming into
         self._pins: dict[int, tuple[Connection, set[Blob]]] = {}
         self._pin_serial = itertools.count(1)
         self._spilling = asyncio.Lock()
+        self._progress = asyncio.Event()  # some bytes have become free, or free to spill
+        self._threads = ThreadPoolExecutor(8)  # made now: importing it later would need a descriptor
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_write = 0.0
         self._writes = 0
@@ -60,6 +67,9 @@ class StoreNode:
                 reply = await work
             except Error as error:
                 reply = Failed.of(error)
+            except Exception as error:
+                log.exception("the store failed")
+                reply = Failed.of(InternalError(f"the store failed: {error!r}"))
             if reply is not None:
                 answer(reply)
 
@@ -72,7 +82,7 @@ class StoreNode:
     def handle(self, connection: Connection, command: storage.StoreCommand, payload: int, answer: Answer) -> None:
         if isinstance(command, storage.Unpin):
             if (pin := self._pins.pop(command.pin, None)) is not None:
-                self.store.unpin(pin[1])
+                self._unpin(pin[1])
         elif isinstance(command, storage.Read):
             self._read(connection, command.spans, answer)
         elif isinstance(command, storage.Upload):
@@ -85,6 +95,7 @@ class StoreNode:
         elif isinstance(command, storage.Filled):
             if self._owners.get(command.blob) is connection:
                 self.store.allow_spill(self.store.blobs[command.blob])
+                self._progress.set()
             answer(Done())
         elif command.pin in self._pins:
             self._pins[command.pin] = (connection, self._pins[command.pin][1])
@@ -100,6 +111,14 @@ class StoreNode:
                 self.store.free(blob)
         for pin in [pin for pin, (owner, _) in self._pins.items() if owner is connection]:
             self.store.unpin(self._pins.pop(pin)[1])
+        self._progress.set()
+
+    def is_written_by(self, connection: Connection) -> bool:
+        return connection.local and connection in self._owners.values()
+
+    def _unpin(self, blobs: Iterable[Blob]) -> None:
+        self.store.unpin(blobs)
+        self._progress.set()
 
     def has_room(self, nbytes: int, overdraw: bool) -> bool:
         store = self.store
@@ -127,14 +146,30 @@ class StoreNode:
         )
 
     async def _reserve_after_spilling(self, connection: Connection, command: storage.Reserve) -> Reply | None:
-        why = ""
+        why = ", none of which can spill while it is being written or read"
         try:
             await self._spill(self.store.capacity - command.nbytes)
+            deadline = time.monotonic() + CROWDED_SECONDS
+            while await self._waited_for_others(connection, command.nbytes, deadline):
+                await self._spill(self.store.capacity - command.nbytes)
         except Error as error:
             if command.new_rows and not self.has_room(command.nbytes, overdraw=False):
                 raise OutOfSpace(f"the store at {self._status.address} is full, and {error}") from None
             why = f", and {error}"
         return None if connection.closed else self._reserve(connection, command, why)
+
+    async def _waited_for_others(self, connection: Connection, nbytes: int, deadline: float) -> bool:
+        """False if there is room, or no sense in waiting for it."""
+        if connection.closed or self.has_room(nbytes, overdraw=True):
+            return False
+        own = sum(self.store.blobs[blob].live for blob, owner in self._owners.items() if owner is connection)
+        if own + nbytes > self.store.ceiling:
+            return False
+        self._progress.clear()
+        try:
+            return await asyncio.wait_for(self._progress.wait(), deadline - time.monotonic())
+        except asyncio.TimeoutError:
+            return False
 
     def _upload(self, connection: Connection, command: storage.Upload, payload: int, answer: Answer) -> None:
         reserved = self.store.blobs[command.blob] if self._owners.get(command.blob) is connection else None
@@ -174,29 +209,33 @@ class StoreNode:
             self._pins[pin] = (connection, blobs)
             return Delivery(pin, extents), None, None
         views = [view for each in extents for view in self.store.views(each)]
-        return Delivery(), views, partial(self.store.unpin, blobs)
+        return Delivery(), views, partial(self._unpin, blobs)
 
     def _read(self, connection: Connection, spans: list[list[int]], answer: Answer) -> None:
         try:
             delivery = self.deliver(connection, spans)
         except Missing:
-            return answer(Gone())
+            delivery = None
         if delivery is not None:
             return answer(*delivery)
         store, views, cold = self.store, list[memoryview](), dict[int, list[tuple[int, memoryview]]]()
-        blobs = store.resolve(spans)[1]
-        for blob, offset, size in (span for each in spans for span in triples(each) if span[2]):
-            if store.blobs[blob].resident:
+        wanted = [span for each in spans for span in triples(each) if span[2]]
+        try:  # a shared backend has other stores' blobs too
+            blobs = store.resolve([span for span in wanted if span[0] in store.blobs or not self._shared])[1]
+        except Missing:
+            return answer(Gone())
+        for blob, offset, size in wanted:
+            if blob in store.blobs and store.blobs[blob].resident:
                 views += store.views(store.extents(store.blobs[blob], offset, size))
             else:
-                views.append(memoryview(bytearray(size)))
+                views.append(_buffer(size))
                 cold.setdefault(blob, []).append((offset, views[-1]))
         store.pin(blobs)
         return self.spawn(self._read_cold(cold, blobs, partial(answer, Delivery(), views)), answer)
 
     async def _read_cold(
         self, cold: dict[int, list[tuple[int, memoryview]]], pinned: set[Blob], send: Callable[..., None]
-    ) -> None:
+    ) -> Reply | None:
         backend = self.store.backend
 
         def read() -> None:
@@ -205,11 +244,15 @@ class StoreNode:
                 backend.read(blob, pieces)
 
         try:
-            await asyncio.to_thread(read)
-        except BaseException:
-            self.store.unpin(pinned)
+            await asyncio.get_running_loop().run_in_executor(self._threads, read)
+        except BaseException as error:
+            self._unpin(pinned)
+            if self._shared and isinstance(error, (NotFound, Unavailable)):
+                log.warning("%s", error)
+                return Gone()  # the reader tries the writer's store next
             raise
-        send(partial(self.store.unpin, pinned))
+        send(partial(self._unpin, pinned))
+        return None
 
     # The ledger
 
@@ -218,8 +261,11 @@ class StoreNode:
         if not all(blob in self._owners for blob in ids):
             return Gone()
         blobs = [self.store.blobs[blob] for blob in ids]
+        if self._shared:
+            return None
         if self._status.durable:
-            if self._fsync or sum(blob.size for blob in blobs) > INLINE_BYTES:
+            large = sum(blob.size for blob in blobs) > INLINE_BYTES
+            if self._fsync or large or any(blob.id in self.store.spillable for blob in blobs):
                 return None
             try:
                 self._write(blobs, [self.store.contents(blob) for blob in blobs])
@@ -238,6 +284,9 @@ class StoreNode:
         for blob in blobs:
             del self._owners[blob.id]
         try:
+            if [blob for blob in blobs if self.store.spillable.pop(blob.id, None)]:
+                async with self._spilling:  # which may be writing these very blobs
+                    pass
             await self._save(blobs)
         except Error as error:
             self.discard(storage.Discard(blobs=list(ids)))
@@ -250,6 +299,7 @@ class StoreNode:
         for blob in blobs:
             if not blob.freed:
                 store.claim(blob)
+        self._progress.set()
         if self._status.spills and store.arena.used > SPILL_FROM * store.capacity and not self._spilling.locked():
             self.spawn(self._spill(int(SPILL_TO * store.capacity)), lambda failed: log.warning("%s", failed.message))
 
@@ -260,6 +310,7 @@ class StoreNode:
             if blob not in self._filling:
                 self._owners.pop(blob, None)
                 self.store.free(blob)
+        self._progress.set()
 
     # The backend
 
@@ -273,7 +324,8 @@ class StoreNode:
     async def _save(self, blobs: list[Blob]) -> None:
         self.store.pin(blobs)
         try:
-            await asyncio.to_thread(self._write, blobs, [self.store.contents(blob) for blob in blobs])
+            contents = [self.store.contents(blob) for blob in blobs]
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._write, blobs, contents)
         finally:
             self.store.unpin(blobs)
 
@@ -302,3 +354,11 @@ class StoreNode:
             self._writes, self._last_write = 0, now
         elif now - self._last_write > IDLE_SECONDS:
             self.store.arena.shrink_to(0)
+
+
+def _buffer(size: int) -> memoryview:
+    """A large one costs nothing until it is filled, and goes back to the system afterwards."""
+    try:
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size >= MIB else bytearray(size))
+    except (OSError, OverflowError):
+        raise OutOfSpace(f"the store has no memory for a read of {format_bytes(size)}: split it") from None

@@ -86,7 +86,9 @@ class Server(FrontDesk):
     def _end_session(self, session: int, how: str) -> None:
         del self._anchors[session]
         for visitor in self._callers.pop(session, set()).copy():
-            visitor.connection.close()
+            # One that may be copying into shared memory keeps those pages until it hangs up itself.
+            if not (self.node and self.node.is_written_by(visitor.connection)):
+                visitor.connection.close()
         self.carry_out(self.ledger.detach(session, now(), how))
 
     def _store_left(self, store: int, connection: Connection) -> None:
@@ -108,6 +110,8 @@ class Server(FrontDesk):
         if isinstance(command, storage.Join):
             return self._join(visitor, command)
         if visitor.hello.session not in self._anchors or visitor.hello.role == "guest":
+            if visitor.hello.role == "caller":
+                return visitor.connection.close()  # its client begins the session anew, and tries again
             raise InvalidArgument("this connection has no session")
         self.fleet.release(visitor.connection)
         if payload:
@@ -176,6 +180,9 @@ class Server(FrontDesk):
 
     def _run(self, visitor: Visitor, command: commands.Command, writes: list[Write]) -> None:
         caller = _caller(visitor)
+        if caller.session not in self._anchors:  # it ended while the bytes were on their way
+            self.fleet.abandon(writes)
+            return visitor.connection.close()
         if self._journal is not None:
             try:
                 self._journal.make_room(command, visitor.connection.last_body)
@@ -209,7 +216,7 @@ class Server(FrontDesk):
         for store, order in effects.garbage.items():
             self.fleet.discard(store, order)
         if self._journal is not None and self._journal.overgrown:
-            self._journal.compact(self.ledger.snapshot)
+            self._journal.compact()
         deadline = self.ledger.next_deadline()
         if deadline is not None and deadline < self._alarm_at:
             if self._alarm is not None:

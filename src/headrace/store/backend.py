@@ -1,4 +1,4 @@
-"""Where blobs go when they must outlive the store's process, or make room in its memory."""
+"""Where blobs go when they must outlive the store's process, make room in its memory, or reach other hosts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ Pieces = Sequence[tuple[int, memoryview]]  # each with its offset in the blob
 
 class Backend(Protocol):
     """Only moves and keeps bytes. Calls may block, and may come from several threads, for different blobs."""
+
+    shared: bool  # whether it reads what other stores' backends have written
 
     def write(self, blob: int, size: int, pieces: Pieces) -> None:
         """All or nothing; raises `OutOfSpace` or `Unavailable`. What lies between the pieces is never read."""

@@ -7,13 +7,15 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from headrace.errors import CorruptData, NotFound, OutOfSpace
+from headrace.settings import MIB
 from headrace.store.backend import Pieces
 
-_BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)")
+_BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9a-f]{8})")
 
 
 def sync_folder(folder: Path) -> None:
@@ -31,19 +33,32 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
+def _checksum(size: int, pieces: Pieces) -> int:
+    """Of the file as it will read back, with zeros between the pieces."""
+    checksum = end = 0
+    for offset, data in (*pieces, (size, memoryview(b""))):
+        for at in range(end, offset, MIB):
+            checksum = zlib.crc32(bytes(min(MIB, offset - at)), checksum)
+        checksum, end = zlib.crc32(data, checksum), offset + len(data)
+    return checksum
+
+
 class Disk:
-    """A file's name holds its size, so one that a crash cut short is recognised."""
+    """A file's name holds its size and CRC-32, so that the next process can tell one that is cut short or damaged."""
+
+    shared = False
+    _checksum = staticmethod(_checksum)
 
     def __init__(self, folder: Path, fsync: bool = False) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder, self._fsync = folder, fsync
-        self._sizes: dict[int, int] = {}
-
-    def _path(self, blob: int, size: int) -> str:
-        return f"{self._folder}/{blob:016x}-{size}"
+        self._paths: dict[int, str] = {}
+        self._unchecked: dict[int, int] = {}  # checksums of an earlier process's blobs, until their first read
+        if fsync:
+            sync_folder(folder.parent)
 
     def write(self, blob: int, size: int, pieces: Pieces) -> None:
-        path = self._path(blob, size)
+        path = f"{self._folder}/{blob:016x}-{size}-{self._checksum(size, pieces):08x}"
         try:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             try:
@@ -62,12 +77,20 @@ class Disk:
             with suppress(OSError):
                 os.unlink(path)
             raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from None
-        self._sizes[blob] = size
+        self._paths[blob] = path
 
     def read(self, blob: int, pieces: Pieces) -> None:
-        path = self._path(blob, self._sizes.get(blob, 0))
+        if (path := self._paths.get(blob)) is None:
+            raise NotFound(f"{self._folder} has no blob {blob:016x}")
         try:
             with open(path, "rb", buffering=0) as file:
+                if (expected := self._unchecked.get(blob)) is not None:
+                    found = 0
+                    while data := file.read(MIB):
+                        found = zlib.crc32(data, found)
+                    if found != expected:
+                        raise CorruptData(f"{path} is damaged: its checksum does not match")
+                    self._unchecked.pop(blob, None)
                 for offset, view in pieces:
                     while view:
                         count = os.preadv(file.fileno(), [view], offset)
@@ -80,18 +103,21 @@ class Disk:
             raise OutOfSpace(f"cannot read {path}: {error.strerror}") from None
 
     def delete(self, blob: int) -> None:
-        if (size := self._sizes.pop(blob, None)) is not None:
-            with suppress(FileNotFoundError):
-                os.unlink(self._path(blob, size))
+        self._unchecked.pop(blob, None)
+        if (path := self._paths.pop(blob, None)) is not None:
+            with suppress(OSError):  # the next start removes whatever no row needs
+                os.unlink(path)
 
     def inventory(self) -> dict[int, int]:
+        sizes = {}
         for entry in os.scandir(self._folder):
             if match := _BLOB_NAME.fullmatch(entry.name):
                 if entry.stat().st_size == int(match[2]):
-                    self._sizes[int(match[1], 16)] = int(match[2])
+                    blob = int(match[1], 16)
+                    sizes[blob], self._paths[blob], self._unchecked[blob] = int(match[2]), entry.path, int(match[3], 16)
                 else:
                     os.unlink(entry.path)
-        return dict(self._sizes)
+        return sizes
 
     def close(self) -> None:
         pass
@@ -99,6 +125,8 @@ class Disk:
 
 class ScratchDisk(Disk):
     """A folder of this process's own under `parent`. It goes on close, or else when the next one starts there."""
+
+    _checksum = staticmethod(lambda size, pieces: 0)  # no later process reads these files
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)

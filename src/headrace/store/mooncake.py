@@ -1,0 +1,224 @@
+"""Blobs in Mooncake, from where any host's store can read them, over RDMA or TCP."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import ipaddress
+import logging
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from headrace.errors import Error, InvalidArgument, NotFound, OutOfSpace, Unavailable
+from headrace.settings import MIB, MooncakeSettings, split_address
+from headrace.store.backend import Pieces
+from headrace.store.extents import round_up
+
+log = logging.getLogger("headrace")
+
+CHUNK_BYTES = 4 * MIB  # a blob is cut into objects of this size, since each must fit Mooncake's local buffer
+START_SECONDS, CLOSE_SECONDS = 30.0, 2.0
+_READERS = 4
+_NO_SPACE, _NO_OBJECT = -200, -704
+_PR_SET_PDEATHSIG = 1
+_ENVIRONMENT = {
+    "GLOG_minloglevel": "2",
+    "MC_LOG_LEVEL": "ERROR",
+    "MC_YLT_LOG_LEVEL": "error",
+    "MC_RPC_TIMEOUT_MS": "10000",
+}
+_INSTALL = "install headrace[mooncake] and the system's libibverbs"
+
+
+def _listens(address: str) -> bool:
+    with suppress(OSError), socket.create_connection(split_address(address), timeout=5):
+        return True
+    return False
+
+
+@contextmanager
+def own_master(address: str) -> Iterator[None]:
+    """Runs a `mooncake_master` that ends with this process, however that ends. Call it from the main thread."""
+    host, port = split_address(address)
+    host = "127.0.0.1" if host == "localhost" else host
+    try:
+        loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        loopback = False
+    if not loopback or not port:
+        raise InvalidArgument(
+            f"start_master needs a loopback address with a port, not {address}: a master lets anyone in, so run one "
+            "for several hosts yourself"
+        )
+    if _listens(address):
+        raise Unavailable(f"{address} is in use; to share a master that runs there, leave out start_master")
+    package = importlib.util.find_spec("mooncake")
+    if package is None or package.origin is None:
+        raise Unavailable(f"Mooncake is missing: {_INSTALL}")
+    flags = [f"--rpc_address={host}", f"--rpc_port={port}", f"--metrics_host={host}", "--metrics_port=0"]
+    master = subprocess.Popen(
+        [Path(package.origin).with_name("mooncake_master"), *flags],
+        stdin=subprocess.DEVNULL,
+        env={**_ENVIRONMENT, **os.environ},
+        preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+    )
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not _listens(address):  # it has no way to say that it is ready
+            if master.poll() is not None or time.monotonic() > deadline:
+                raise Unavailable(f"mooncake_master did not start at {address}; its stderr says why")
+            time.sleep(0.02)
+        yield
+    finally:
+        master.kill()
+        master.wait()
+
+
+def _by_chunk(pieces: Pieces) -> dict[int, list[tuple[int, memoryview]]]:
+    """The pieces cut where chunks end, each with its offset in its chunk."""
+    chunks: dict[int, list[tuple[int, memoryview]]] = {}
+    for offset, view in pieces:
+        while view:
+            number, at = divmod(offset, CHUNK_BYTES)
+            part, view = view[: CHUNK_BYTES - at], view[CHUNK_BYTES - at :]
+            chunks.setdefault(number, []).append((at, part))
+            offset += len(part)
+    return chunks
+
+
+class Mooncake:
+    """Lends Mooncake a segment of this host's memory. Objects are hard-pinned: a full Mooncake refuses, not evicts."""
+
+    shared = True
+
+    def __init__(self, settings: MooncakeSettings, service: int, host: str, ceiling: int) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        try:
+            from mooncake.store import MooncakeDistributedStore, ReplicateConfig
+        except ImportError as error:
+            raise Unavailable(f"Mooncake cannot be imported ({error}): {_INSTALL}") from None
+        self._master, self._prefix = settings.master, f"headrace/{service:x}"
+        if not _listens(settings.master):  # Mooncake itself would keep trying for minutes
+            raise Unavailable(f"cannot reach a Mooncake master at {settings.master}")
+        self._store = MooncakeDistributedStore()
+        code = self._store.setup(
+            settings.hostname or host,
+            settings.metadata_server,
+            round_up(settings.segment_bytes or ceiling, 4 * CHUNK_BYTES),
+            settings.buffer_bytes,
+            settings.protocol,
+            settings.devices,
+            settings.master,
+        )
+        self._check(code, "join")
+        self._config = ReplicateConfig()
+        self._config.with_hard_pin, self._config.preferred_segment = True, self._store.get_hostname()
+        # Transfers land only in registered memory, and registering costs more than a copy.
+        self._landings: SimpleQueue[tuple[int, memoryview]] = SimpleQueue()
+        for _ in range(_READERS):
+            landing = mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(landing))
+            self._check(self._store.register_buffer(address, CHUNK_BYTES), "register a buffer")
+            self._landings.put((address, memoryview(landing)))
+        self._writers = threading.Semaphore(settings.buffer_bytes // (2 * CHUNK_BYTES))
+        self._chunks: dict[int, int] = {}  # how many each of this store's blobs has
+        self._remover = ThreadPoolExecutor(1)  # `delete` is called on the event loop
+
+    def _key(self, blob: int, chunk: int) -> str:
+        return f"{self._prefix}/{blob:x}/{chunk}"
+
+    def _check(self, code: int, doing: str) -> None:
+        if code == _NO_SPACE:
+            raise OutOfSpace(f"Mooncake at {self._master} is full: raise segment_bytes")
+        if code < 0:
+            kind = NotFound if code == _NO_OBJECT else Unavailable
+            raise kind(f"Mooncake at {self._master} failed to {doing}, with code {code}")
+
+    def write(self, blob: int, size: int, pieces: Pieces) -> None:
+        chunks, count = _by_chunk(pieces), -(-size // CHUNK_BYTES)
+        for number in range(count):
+            parts: list[bytes | memoryview] = []
+            end = 0
+            for at, view in sorted(chunks.get(number, ()), key=lambda piece: piece[0]):
+                parts += (bytes(at - end), view) if at > end else (view,)
+                end = at + len(view)
+            try:
+                self._put(self._key(blob, number), parts or [b"\0"])
+            except Error:
+                self._remover.submit(self._remove, blob, number + 1).result()
+                raise
+        self._chunks[blob] = count
+
+    def _put(self, key: str, parts: list[bytes | memoryview]) -> None:
+        with self._writers:
+            code = self._store.put_parts(key, *parts, config=self._config)
+            if code == _NO_SPACE:
+                self._remover.submit(lambda: None).result()  # room may be on its way
+                code = self._store.put_parts(key, *parts, config=self._config)
+        self._check(code, f"write {key}")
+
+    def read(self, blob: int, pieces: Pieces) -> None:
+        address, landing = self._landings.get()
+        try:
+            for number, parts in _by_chunk(pieces).items():
+                key, ranges = self._key(blob, number), _merged(parts)
+                starts, sizes = list(ranges), list(ranges.values())
+                [[results]] = self._store.get_into_ranges([address], [[key]], [[starts]], [[starts]], [[sizes]])
+                self._check(min(results), f"read {key}")
+                if results != sizes:
+                    raise Unavailable(f"Mooncake at {self._master} gave {sum(results)} of {sum(sizes)} bytes of {key}")
+                # Removal is forced, so the memory might have been reused meanwhile; but a key never is.
+                exists = self._store.is_exist(key)
+                self._check(exists or _NO_OBJECT, f"read {key}")
+                for at, view in parts:
+                    view[:] = landing[at : at + len(view)]
+        finally:
+            self._landings.put((address, landing))
+
+    def delete(self, blob: int) -> None:
+        if (count := self._chunks.pop(blob, None)) is not None:
+            self._remover.submit(self._remove, blob, count)
+
+    def _remove(self, blob: int, count: int) -> None:
+        for key in map(partial(self._key, blob), range(count)):
+            if (code := self._store.remove(key, True)) not in (0, _NO_OBJECT):
+                log.warning("Mooncake at %s failed to remove %s, with code %d", self._master, key, code)
+
+    def inventory(self) -> dict[int, int]:
+        return {}  # a segment goes with its process
+
+    def close(self) -> None:
+        def leave() -> None:
+            for blob in list(self._chunks):
+                self.delete(blob)  # some may lie in other stores' segments
+            self._remover.shutdown()
+            if code := self._store.close():
+                log.warning("Mooncake at %s failed to close, with code %d", self._master, code)
+
+        leaving = threading.Thread(target=leave, daemon=True)  # without its master, Mooncake takes long to give up
+        leaving.start()
+        leaving.join(CLOSE_SECONDS)
+
+
+def _merged(parts: list[tuple[int, memoryview]]) -> dict[int, int]:
+    """The size of each stretch that the parts cover, by its start. Each costs a transfer."""
+    ranges: dict[int, int] = {}
+    start = end = -1
+    for at, size in sorted((at, len(view)) for at, view in parts):
+        if at > end:
+            start = at
+        end = max(end, at + size)
+        ranges[start] = end - start
+    return ranges
