@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import headrace
+from headrace.cli import export, rows, serve, status, trace
+from headrace.cli.text import tell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -27,6 +31,9 @@ def _root(
     """Headrace streams samples between the stages of RL post-training."""
 
 
+for _command in (serve.serve, status.status, status.top, rows.why, rows.show, trace.trace, export.export):
+    app.command()(_command)
+
 if find_spec("headrace.cli.demo"):
     from headrace.cli.demo import demo
 
@@ -34,7 +41,10 @@ if find_spec("headrace.cli.demo"):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack some of a user's text
     try:
         app(prog_name="headrace")
     except headrace.Error as error:
-        raise SystemExit(f"headrace: {error}") from None
+        tell(error)
+        sys.exit(1)

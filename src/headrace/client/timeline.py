@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from headrace.protocol.status import Event
 
+_WAITS = ("waited", "waiting", "blocked", "blocking")  # the last two are puts that wait for room
+
 
 class Span(Struct, frozen=True, gc=False):
     """Work runs from a take to the giving back of rows, so a batch that is finished in parts has a span for each."""
 
     worker: str
-    task: str
+    task: str  # empty for a wait that is no take
     partition: str
     kind: Literal["work", "wait"]
     began: float  # seconds since 1970, by the ledger's clock
@@ -30,7 +32,7 @@ def spans(events: Iterable[Event]) -> list[Span]:
             event.worker,
             event.task,
             event.partition,
-            "wait" if event.what in ("waited", "waiting") else "work",
+            "wait" if event.what in _WAITS else "work",
             event.began,
             event.time,
             event.count or len(event.rows),

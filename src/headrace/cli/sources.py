@@ -1,0 +1,79 @@
+"""Where an export reads rows: a live service, or a checkpoint's files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from headrace.cli import cells
+from headrace.cli.observer import Observer
+from headrace.client import checkpoint
+from headrace.columns import ReadOptions, decode
+from headrace.errors import CorruptData
+from headrace.ledger import reading, restoring
+from headrace.ledger.state import State
+from headrace.protocol import commands
+from headrace.protocol.framing import triples
+from headrace.protocol.replies import Table, Texts
+
+
+class Source(Protocol):
+    unpickle: bool
+
+    def partitions(self) -> list[str]: ...
+
+    def describe(self, command: commands.Describe) -> Table: ...
+
+    def read(self, partition: str, field: str, rows: list[int], partial: bool) -> Any: ...
+
+
+class Live:
+    def __init__(self, observer: Observer, unpickle: bool) -> None:
+        self._observer, self.unpickle = observer, unpickle
+
+    def partitions(self) -> list[str]:
+        return self._observer.look(commands.Partitions(), Texts).values
+
+    def describe(self, command: commands.Describe) -> Table:
+        return self._observer.look(command, Table)
+
+    def read(self, partition: str, field: str, rows: list[int], partial: bool) -> Any:
+        return cells.fetch(self._observer, partition, field, rows, partial, self.unpickle)
+
+
+class Checkpoint:
+    """Rebuilds the ledger's state in this process, and leaves the values in their files."""
+
+    def __init__(self, path: Path, unpickle: bool) -> None:
+        self.unpickle = unpickle
+        self._folder, self._files = checkpoint._read_manifest(path)
+        self._checked: set[int] = set()
+        self._state = State()
+        restoring.restore(self._state, restoring.decode(checkpoint._read(self._folder, self._files[0])))
+
+    def partitions(self) -> list[str]:
+        return list(self._state.partitions)
+
+    def describe(self, command: commands.Describe) -> Table:
+        return reading.describe(self._state, command)
+
+    def read(self, partition: str, field: str, rows: list[int], partial: bool) -> Any:
+        known = self._state.partitions[partition]
+        plan = reading.locate(known, known.find(rows), [field], [field] if partial else [])
+        buffer, at = np.empty(sum(plan.spans[0][2::3]), np.uint8), 0
+        for pack, offset, size in triples(plan.spans[0]):
+            self._read_into(buffer.data[at : at + size], pack, offset)
+            at += size
+        return decode(plan.fields, [buffer], ReadOptions(numpy=True, allow_pickle=self.unpickle))[field]
+
+    def _read_into(self, view: memoryview, pack: int, offset: int) -> None:
+        if pack not in self._checked:
+            checkpoint._read(self._folder, self._files[pack])
+            self._checked.add(pack)
+        path = self._folder / self._files[pack].name
+        with path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(view) != len(view):
+                raise CorruptData(f"{path} changed during the export")

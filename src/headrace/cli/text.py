@@ -1,0 +1,44 @@
+"""Names, tags and values come from users and from models, so none of them may act on a terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from unicodedata import combining, east_asian_width
+
+
+def plain(text: object) -> str:
+    """One line, with control, bidirectional and other unprintable characters written as Python escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def tell(text: object) -> None:
+    """For remarks, which stay out of the output that scripts read."""
+    print(f"headrace: {plain(text)}", file=sys.stderr, flush=True)
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
+
+
+def table(rows: Sequence[Sequence[object]], align: str) -> list[str]:
+    """`align` has a < or a > for each column."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells)]
+
+    def padded(cell: str, width: int, side: str) -> str:
+        gap = " " * (width - _width(cell))
+        return cell + gap if side == "<" else gap + cell
+
+    return ["  ".join(map(padded, row, widths, align)).rstrip() for row in cells]

@@ -1,0 +1,138 @@
+"""`headrace trace`: the history in the Trace Event format, which ui.perfetto.dev opens."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import msgspec
+import typer
+
+from headrace.cli.observer import Address, Observer, SecretFile
+from headrace.cli.output import replacing
+from headrace.cli.text import many, tell
+from headrace.client.timeline import Span, spans
+from headrace.errors import Unavailable
+from headrace.protocol import commands
+from headrace.protocol.replies import Events
+from headrace.protocol.status import Event
+
+READ_SECONDS = 0.25  # between reads of the history
+_MOMENTS = ("advanced", "cleared", "dropped", "regenerated", "set aside")
+
+
+def trace(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")] = Path(
+        "trace.json"
+    ),
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on recording until Ctrl-C, SIGTERM or the service's end.")
+    ] = False,
+    seconds: Annotated[float | None, typer.Option(min=0, metavar="N", help="Go on recording for this long.")] = None,
+    address: Address = None,
+    secret_file: SecretFile = None,
+) -> None:
+    """Save a timeline of each worker's work and waits.
+
+    Open the file at ui.perfetto.dev. The service remembers only its latest events, so record a long run with --follow.
+    """
+    stop, deadline = (
+        threading.Event(),
+        time.monotonic() + (float("inf") if follow and seconds is None else seconds or 0),
+    )
+    with Observer(address, secret_file) as observer, replacing(output) as file:
+        history = observer.look(commands.History(ids=False, ongoing=True), Events)
+        timeline, missed = _Timeline(file), 0
+        timeline.add(history.events)
+        if follow or seconds:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: stop.set())
+            tell("recording; Ctrl-C saves the file")
+        elif history.missed:
+            tell(f"the service has forgotten {many(history.missed, 'earlier event')}; --follow records a whole run")
+        while not stop.is_set() and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(READ_SECONDS, left))
+            try:
+                history = observer.look(commands.History(after=history.end, ids=False, ongoing=True), Events)
+            except Unavailable:
+                tell("the service has ended")
+                break
+            timeline.add(history.events)
+            missed += history.missed
+        timeline.add(history.ongoing)
+        timeline.finish()
+    if missed:
+        tell(f"{many(missed, 'event')} came too fast to record, so the timeline has gaps")
+    tell(f"wrote {many(timeline.spans, 'span')} of {many(len(timeline.workers), 'worker')} to {output}")
+
+
+class _Timeline:
+    """Writes as it goes. A worker is a process, and its tasks are threads."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.spans = file, 0
+        self.workers: dict[str, int] = {}
+        self._lanes: dict[tuple[str, str], list[int]] = {}  # the threads of each worker and task
+        self._free_from: list[int] = []  # of each thread
+        file.write(b'{"displayTimeUnit": "ms", "traceEvents": [\n')
+        file.write(msgspec.json.encode({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "ledger"}}))
+
+    def add(self, events: list[Event]) -> None:
+        self._write(record for span in spans(events) for record in self._slice(span))
+        self._write(
+            {
+                "ph": "i",
+                "s": "p",
+                "name": f"{event.what} {event.detail}".strip(),
+                "ts": _microseconds(event.time),
+                "pid": 0,
+                "tid": 0,
+                "args": {"partition": event.partition, "rows": event.count},
+            }
+            for event in events
+            if event.what in _MOMENTS
+        )
+
+    def finish(self) -> None:
+        self._file.write(b"\n]}\n")
+
+    def _write(self, records: Iterable[dict[str, Any]]) -> None:
+        self._file.writelines(b",\n" + msgspec.json.encode(record) for record in records)
+
+    def _slice(self, span: Span) -> Iterable[dict[str, Any]]:
+        if span.worker not in self.workers:
+            self.workers[span.worker] = len(self.workers) + 1
+            yield {"ph": "M", "name": "process_name", "pid": len(self.workers), "args": {"name": span.worker}}
+        pid, began, ended = self.workers[span.worker], _microseconds(span.began), _microseconds(span.ended)
+        # Perfetto discards slices that overlap on one thread, as those of a worker that prefetches would.
+        lanes = self._lanes.setdefault((span.worker, span.task), [])
+        lane = next((lane for lane in lanes if self._free_from[lane] <= began), None)
+        if lane is None:
+            lanes.append(lane := len(self._free_from))
+            self._free_from.append(0)
+            name = span.task or "other waits"
+            yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": _thread(lane), "args": {"name": name}}
+        self._free_from[lane] = ended
+        self.spans += 1
+        yield {
+            "ph": "X",
+            "cat": span.kind,
+            "name": span.task if span.kind == "work" else "wait",
+            "ts": began,
+            "dur": ended - began,
+            "pid": pid,
+            "tid": _thread(lane),
+            "args": {"partition": span.partition, "rows": span.rows, "outcome": span.outcome},
+        }
+
+
+def _thread(lane: int) -> int:
+    return 1_000_000 + lane  # apart from the process ids, as on Linux
+
+
+def _microseconds(seconds: float) -> int:
+    return round(seconds * 1e6)
