@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from headrace.protocol import commands as do
-from headrace.protocol.options import PartitionSettings
+from headrace.protocol.options import PartitionSettings, Ratio
 from headrace.protocol.replies import Done, Ended, Failed, Granted
 from tests.ledger.bench import Bench
 
@@ -139,3 +139,13 @@ def test_a_waiting_take_is_answered_by_the_write_that_completes_its_batch():
     assert not bench.late
     bench.call(do.Update(partition="p", rows=[0], write=bench.write({"y": [(3, 3)]})))
     assert bench.shelves.read(bench.late[waiter].plan) == {"y": [(3, 3), (4,)]}
+
+
+def test_a_dropped_row_returns_only_the_ratio_credit_that_it_had_not_used():
+    bench, settings = Bench(), PartitionSettings(ratio=Ratio("a", 1, 1, 4))
+    bench.call(do.Put(partition="p", settings=settings, rows=do.NewRows(3), write=bench.write({"x": [(1,)] * 3})))
+    used = bench.call(do.Take(partition="p", task="a", batch_size=2))
+    bench.call(do.Commit(partition="p", lease=used.lease, rows=used.rows))
+    everything = bench.call(do.Take(partition="p", task="b"))
+    bench.call(do.Drop(partition="p", lease=everything.lease, rows=everything.rows, reason="bad"))
+    assert bench.ledger.state.partitions["p"].owed == 0

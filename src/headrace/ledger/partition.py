@@ -238,8 +238,9 @@ class Partition:
         if groups:
             self.dropped_groups[reason] += groups
         if (ratio := self.settings.ratio) is not None:
-            uses = self.task(ratio.task).uses
-            self.owed -= sum(max(0.0, ratio.samples_per_insert - uses.get(row.id, 0)) for row in rows)
+            task = self.task(ratio.task)
+            taken = (task.uses.get(row.id, bool(row.done & task.bit)) + (row.id in task.held) for row in rows)
+            self.owed -= sum(max(0.0, ratio.samples_per_insert - count) for count in taken)
 
     def tally_drop(self, reason: str, rows: int) -> None:
         self.dropped[reason] += rows

@@ -6,7 +6,7 @@ A view's *unit* is a group if the take wants whole groups, else a row. A group's
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +67,8 @@ class View:
         self.pending_by_stamp: Counter[int] = Counter()
         self.changes = 0
         self.has_choosers = False  # whether some take has named its rows, or a sampler
-        self.waiters: dict[Waiter, None] = {}
+        self.waiters: OrderedDict[Waiter, None] = OrderedDict()
+        self._thresholds: Counter[int] = Counter()  # of the waiters
         self._keyed = self.gated or self.watches_leases or task.max_uses > 1 or by not in ("oldest", "random")
         self._plain = not (self._keyed or self.rationed or query.whole_groups or query.stale or self.where)
         self.refresh(partition.rows.values())
@@ -205,12 +206,27 @@ class View:
             return group.rows
         return [row for row in group.rows if self.judge(row) == READY]
 
+    def add_waiter(self, waiter: Waiter) -> None:
+        self.waiters[waiter] = None
+        self._thresholds[self._threshold(waiter)] += 1
+
+    def remove_waiter(self, waiter: Waiter) -> None:
+        if self.waiters.pop(waiter, True) is None:
+            self._thresholds -= Counter([self._threshold(waiter)])
+
+    def _threshold(self, waiter: Waiter) -> int:
+        """The fewest ready rows that could answer it."""
+        take = waiter.command
+        assert isinstance(take, Take)
+        may_be_short = take.groups or take.max_tokens or take.min_size is not None or self.settings.max_tries
+        return 1 if may_be_short or self.gated or self.query.stale else take.batch_size or 1
+
     def may_answer(self) -> bool:
         """False only if no take of this view could be answered, so that its waiters need no look."""
         partition = self.partition
         changed = partition.dismantled or self.settings is not partition.settings
         special = self.rationed or self.passed or self.task.dealers or self.has_choosers
-        return bool(self.rows or partition.sealed or changed or special)
+        return bool(self.rows >= min(self._thresholds, default=1) or partition.sealed or changed or special)
 
     def exhausted(self) -> bool:
         """Whether no other row can still become ready."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 
 from headrace.errors import Error, Timeout
 from headrace.ledger import explain, taking
@@ -54,13 +55,15 @@ class Waits:
         if waiter.view is None:
             self.by_partition.setdefault(partition, {})[waiter] = None
         else:
-            waiter.view.waiters[waiter] = None
+            waiter.view.add_waiter(waiter)
             self._views.setdefault(partition, {})[waiter.view] = None
 
     def _unfile(self, waiter: Waiter, partition: str) -> None:
         view = waiter.view
-        if view is not None and view.waiters.pop(waiter, True) is None and not view.waiters:
-            _remove(self._views, partition, view)
+        if view is not None and waiter in view.waiters:
+            view.remove_waiter(waiter)
+            if not view.waiters:
+                _remove(self._views, partition, view)
         _remove(self.by_partition, partition, waiter)
 
     def cancel(self, caller: Caller) -> None:
@@ -135,15 +138,13 @@ class Waits:
 
     def wake(self, partition: str, everyone: bool = False) -> None:
         for view in list(self._views.get(partition, ())):
-            refused = None
-            for waiter in list(view.waiters):
-                if not (everyone or view.may_answer()):
-                    break
-                # Unless the stream can end, what one take was just refused, an equal take would be too.
-                if waiter.caller in self.all and (waiter.command != refused or view.partition.sealed):
-                    self.attempt(waiter)
-                    plain = isinstance(waiter.command, Take) and not (waiter.command.ranks or waiter.command.sampler)
-                    refused = waiter.command if plain and waiter.caller in self.all and not everyone else None
+            passed = 0
+            # A few at a time: usually the first takes all that there is, and the rest need no look.
+            while (everyone or view.may_answer()) and (few := list(islice(view.waiters, passed, 2 * passed + 1))):
+                for waiter in few:
+                    if waiter in view.waiters:
+                        self.attempt(waiter)
+                passed += sum(waiter in view.waiters for waiter in few)
         for waiter in list(self.by_partition.get(partition, ())):
             self.attempt(waiter)
 
