@@ -1,0 +1,174 @@
+"""The same API with `await`, and cancellation at any moment."""
+
+import asyncio
+import inspect
+import itertools
+import types
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pytest
+
+import headrace
+from tests.client.helpers import numbered, plain, take
+
+WIDTHS = [1, 2**18]  # bytes that travel in the call, and apart from it
+
+
+@pytest.fixture(params=["auto", "tcp"])
+def run(request, shared_service, name):
+    """Runs `main(partition)` on a new event loop."""
+
+    async def connected(main):
+        async with headrace.connect_async(shared_service.address, transport=request.param) as client:
+            part = await client.partition(name)
+            await main(part)
+            await part.clear()
+
+    return lambda main: asyncio.run(connected(main))
+
+
+async def cancelled_after(steps, call):
+    """Cancels the call once it has been resumed so many times. Returns its result if it finished first."""
+
+    @types.coroutine
+    def interrupted():
+        resume = partial(call.send, None)
+        for step in itertools.count():
+            try:
+                awaited = resume()
+            except StopIteration as stop:
+                return stop.value
+            if step == steps:
+                awaited.add_done_callback(lambda _: task.cancel())  # just as what it waits for has come
+            try:
+                resume = partial(call.send, (yield awaited))
+            except asyncio.CancelledError as cancelled:
+                resume = partial(call.throw, cancelled)
+
+    async def main():
+        return await interrupted()
+
+    task = asyncio.create_task(main())
+    with suppress(asyncio.CancelledError):
+        return await task
+
+
+@pytest.mark.parametrize("kind", ["Client", "Partition", "Batch"])
+def test_both_faces_have_the_same_methods_and_arguments(kind):
+    def methods(cls):
+        found = inspect.getmembers(cls, inspect.isfunction)
+        return {name: list(inspect.signature(method).parameters) for name, method in found if name[0] != "_"}
+
+    assert methods(getattr(headrace, kind)) == methods(getattr(headrace, f"Async{kind}")) != {}
+
+
+def test_stages_on_one_loop_and_one_client_feed_each_other(run):
+    async def main(part):
+        async def double():
+            async for batch in part.stream("double", ["n"], 3, numpy=True):
+                await batch.commit({"twice": 2 * batch["n"]})
+
+        async def collect():
+            return [n async for batch in part.stream("collect", ["twice"], 4, numpy=True) for n in batch["twice"]]
+
+        async def produce():
+            await asyncio.gather(*(part.put(numbered(1, n)) for n in range(25)))
+            await part.seal()
+
+        collected, *_ = await asyncio.gather(collect(), double(), double(), produce())
+        assert sorted(collected) == list(range(0, 50, 2))
+
+    run(main)
+
+
+def test_errors_keep_their_types(run):
+    async def main(part):
+        with pytest.raises(headrace.NotFound, match="nobody"):
+            await part.get("nobody")
+        with pytest.raises(headrace.Timeout, match="1 row"):
+            await part.take("work", ["n"], 1, timeout=0.01)
+
+    run(main)
+
+
+def test_leaving_a_stream_releases_its_batch(run):
+    async def main(part):
+        ids = await part.put(numbered(2))
+        async with part.stream("work", ["n"], 1, numpy=True, lazy=True) as stream:
+            batch = await anext(stream)
+            await batch.load()
+            assert plain(batch["n"]) == [0]
+        assert (await take(part, "work", ["n"])).rows == ids
+
+    run(main)
+
+
+def test_a_cancelled_wait_takes_no_later_rows(run):
+    async def main(part):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(part.take("work", ["n"], 2), 0.01)
+        ids = await part.put(numbered(2))
+        assert (await take(part, "work", ["n"], 2, timeout=30)).rows == ids
+
+    run(main)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_take_cancelled_at_any_moment_loses_no_rows(run, width):
+    async def main(part):
+        for steps in range(8):
+            ids = await part.put({"x": np.full((2, width), steps, np.int32)})
+            batch = await cancelled_after(steps, take(part, "work", ["x"], 2, timeout=30))
+            batch = batch or await take(part, "work", ["x"], 2, timeout=30)
+            assert (batch.rows, set(batch["x"][:, -1])) == (ids, {steps})
+            await batch.commit()
+
+    run(main)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_put_cancelled_at_any_moment_is_whole_or_absent(run, width):
+    async def main(part):
+        for steps in range(8):
+            await cancelled_after(steps, part.put({"x": np.full((2, width), steps, np.int32)}, tags={"try": steps}))
+        await part.put({"x": np.full((2, width), 8, np.int32)}, tags={"try": 8})
+        batch = await take(part, "work", ["x"])
+        tries = [tags["try"] for tags in batch.tags]
+        assert (batch["x"] == np.array(tries)[:, None]).all()
+        assert {tries.count(each) for each in tries} == {2}
+
+    run(main)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_worker_cancelled_at_any_moment_has_each_row_finished_once(run, width):
+    async def main(part):
+        async def work():
+            async with part.stream("work", ["n"], 1, numpy=True, timeout=30) as stream:
+                async for batch in stream:
+                    await batch.commit({"x": np.full((1, width), batch["n"][0], np.int32)})
+
+        ids = await part.put(numbered(30))
+        await part.seal()
+        for steps in range(10):
+            await cancelled_after(steps, work())
+        while (await part.status()).tasks["work"].leased:  # a cancelled call's rows come back in a moment
+            await asyncio.sleep(0.01)
+        await work()
+        assert plain((await part.get(ids, "x", numpy=True))["x"][:, -1]) == list(range(30))
+        assert (await part.status()).tasks["work"].finished == 30
+
+    run(main)
+
+
+def test_a_client_outlives_its_event_loop(shared_service, name):
+    async def connect():
+        return await headrace.connect_async(shared_service.address)
+
+    client = asyncio.run(connect())
+    part = asyncio.run(client.partition(name))
+    asyncio.run(part.put(numbered(2)))
+    assert asyncio.run(part.count()) == 2
+    asyncio.run(client.close())
