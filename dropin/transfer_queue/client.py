@@ -1,0 +1,3 @@
+from headrace.compat.transfer_queue.client import AsyncTransferQueueClient, TransferQueueClient
+
+__all__ = ["AsyncTransferQueueClient", "TransferQueueClient"]

@@ -1,0 +1,3 @@
+from headrace.compat.transfer_queue.streaming import StreamingDataLoader
+
+__all__ = ["StreamingDataLoader"]

@@ -1,0 +1,4 @@
+from headrace.compat.transfer_queue.kv_metadata import KVBatchMeta
+from headrace.compat.transfer_queue.metadata import BatchMeta
+
+__all__ = ["BatchMeta", "KVBatchMeta"]

@@ -1,0 +1,3 @@
+from headrace.compat.transfer_queue.samplers import BaseSampler
+
+__all__ = ["BaseSampler"]

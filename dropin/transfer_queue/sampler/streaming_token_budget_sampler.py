@@ -1,0 +1,3 @@
+from headrace.compat.transfer_queue.samplers import StreamingTokenBudgetSampler
+
+__all__ = ["StreamingTokenBudgetSampler"]

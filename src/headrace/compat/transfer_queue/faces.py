@@ -1,0 +1,43 @@
+"""The blocking and asyncio functions for an operation, with the errors that TransferQueue's callers catch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from headrace.client.drivers import Operation, run, run_async
+from headrace.compat.transfer_queue.errors import as_callers_expect
+from headrace.errors import Error
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def _name(face: Any, operation: Callable[..., Any], prefix: str) -> None:
+    """So that signatures show, and so that pickle finds a function under its public name."""
+    functools.update_wrapper(face, operation)
+    face.__name__ = prefix + operation.__name__.lstrip("_")
+    face.__qualname__ = operation.__qualname__.removesuffix(operation.__name__) + face.__name__
+
+
+def blocking(operation: Callable[P, Operation[T]]) -> Callable[P, T]:
+    def face(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return run(operation(*args, **kwargs))
+        except Error as error:
+            raise as_callers_expect(error) from error.__cause__
+
+    _name(face, operation, "")
+    return face
+
+
+def awaitable(operation: Callable[P, Operation[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    async def face(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await run_async(operation(*args, **kwargs))
+        except Error as error:
+            raise as_callers_expect(error) from error.__cause__
+
+    _name(face, operation, "async_")
+    return face

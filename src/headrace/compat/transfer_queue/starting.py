@@ -1,0 +1,97 @@
+"""Finds the service, or starts one: on Ray if Ray is initialised, and otherwise as a child of this process."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from headrace.client.drivers import run
+from headrace.client.launch import serve
+from headrace.client.session import Session
+from headrace.compat.transfer_queue import config
+from headrace.compat.transfer_queue.address import Rules, ServerInfo
+from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
+from headrace.settings import ADDRESS_VARIABLE, join_address, split_address
+
+# Set while an embedded service runs, so that the starter's child processes attach to it. It holds no secret.
+EMBEDDED_VARIABLE = "HEADRACE_TRANSFER_QUEUE"
+
+
+class Running(NamedTuple):
+    info: ServerInfo
+    controller: Any = None  # the Ray actor, if there is one
+    stop: Callable[[], None] = lambda: None
+
+
+def _on_ray() -> bool:
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
+
+
+def _embedded() -> Running | None:
+    if not (text := os.environ.get(EMBEDDED_VARIABLE)):
+        return None
+    address, rules, metrics = msgspec.json.decode(text, type=tuple[str, Rules, str | None])
+    info = ServerInfo(address, None, rules, metrics)
+    session = Session(info.options())
+    try:
+        run(session.open())
+    except (Unavailable, AuthenticationError):
+        return None  # its starter has closed it
+    finally:
+        session.close(wait=False)
+    return Running(info)
+
+
+def find() -> Running | None:
+    if (running := _embedded()) is not None:
+        return running
+    if os.environ.get(ADDRESS_VARIABLE):
+        return _join(config.merged(None))
+    if _on_ray():
+        from headrace.compat.transfer_queue import actors
+
+        return actors.find()
+    return None
+
+
+def find_or_start(conf: Any) -> tuple[Running, Any]:
+    """With the merged config if this call is the one that decided it, else with None."""
+    joins = bool(os.environ.get(ADDRESS_VARIABLE))
+    if (running := _embedded() if joins else find()) is not None:
+        return running, None
+    plain = config.merged(conf)
+    if joins:
+        running = _join(plain)
+    elif _on_ray():
+        from headrace.compat.transfer_queue import actors
+
+        return actors.start(plain)
+    else:
+        running = _embed(config.launch_for(plain))
+    return running, config.completed(plain, running.info)
+
+
+def _join(plain: dict[str, Any]) -> Running:
+    """A service that somebody else runs. It has no actor to hold a config, so each process brings its own."""
+    launch = config.launch_for(plain)
+    if launch.samplers:
+        raise InvalidArgument(f"this sampler needs a service that init starts, but {ADDRESS_VARIABLE} names another")
+    return Running(ServerInfo(os.environ[ADDRESS_VARIABLE], None, launch.rules))
+
+
+def _embed(launch: config.Launch) -> Running:
+    service = serve(samplers=launch.samplers, **launch.settings)
+    port = service.metrics_port
+    metrics = None if port is None else join_address(split_address(service.address)[0], port)
+    os.environ[EMBEDDED_VARIABLE] = msgspec.json.encode((service.address, launch.rules, metrics)).decode()
+
+    def stop() -> None:
+        os.environ.pop(EMBEDDED_VARIABLE, None)
+        service.close()
+
+    return Running(ServerInfo(service.address, service.secret, launch.rules, metrics), stop=stop)
