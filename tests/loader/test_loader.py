@@ -300,3 +300,26 @@ def test_pinned_memory(partition, workers):
 def test_bad_arguments(partition, make):
     with pytest.raises(headrace.InvalidArgument):
         make(partition)
+
+
+def test_a_dropped_loader_leaves_no_worker_or_thread(partition):
+    children, threads = set(multiprocessing.active_children()), set(threading.enumerate())
+    for _ in loader(fill(partition, 20), 2, 2):
+        assert len(set(multiprocessing.active_children()) - children) == 2
+        break
+    eventually(lambda: set(multiprocessing.active_children()) <= children and set(threading.enumerate()) <= threads)
+
+
+@pytest.mark.slow
+def test_spawned_workers_and_an_exit_in_the_middle_of_a_loop(client, partition, processes):
+    source = """
+        import sys, headrace
+        from headrace.loader import StreamingDataLoader, StreamingDataset
+        dataset = StreamingDataset(headrace.connect(sys.argv[1]).partition(sys.argv[2]), "t", "x", 2)
+        loop = iter(StreamingDataLoader(dataset, 1, multiprocessing_context="spawn"))
+        print(next(loop)["x"].tolist(), next(loop)["x"].tolist())
+    """
+    child = processes.start(source, client.address, fill(partition, 6, seal=False).name)
+    assert (child.stdout.read(), child.wait()) == ("[0, 1] [2, 3]\n", 0)
+    partition.seal()
+    assert seen(loader(partition)) == [2, 3, 4, 5]

@@ -83,7 +83,8 @@ class Taker:
             self._changed.wait_for(lambda: self._stopped)
         os.close(self._alarm)
         os.close(self._ring)
-        for taken in self._ahead:
+        while self._ahead:
+            taken = self._ahead.popleft()
             taken.items.cancel()
             with suppress(Unavailable):
                 taken.batch.release()

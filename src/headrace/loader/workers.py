@@ -49,7 +49,8 @@ class Workers:
     def __init__(self, count: int, work: Work, context: Any, init: Callable[[int], None] | None) -> None:
         self._all: list[_Worker] = []
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
-        self.close = weakref.finalize(self, _stop, self._all, os.getpid())
+        self._owner = os.getpid()
+        self.close = weakref.finalize(self, _stop, self._all, self._owner)
         seed = int(torch.randint(2**31, ()))
         for number in range(count):
             ours, theirs = context.Pipe()
@@ -64,7 +65,7 @@ class Workers:
         return len(self._all)
 
     def are_alive(self) -> bool:
-        return all(worker.process.is_alive() for worker in self._all)
+        return os.getpid() == self._owner and all(worker.process.is_alive() for worker in self._all)
 
     def watchers(self) -> list[Operation[Any]]:
         return [_watch(worker) for worker in self._all]

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from headrace import cluster
+from headrace.cluster.finding import running_ray
 from headrace.errors import Error, InvalidArgument, Unavailable
 from headrace.recipes.grpo.crew import Watch, work
 from headrace.recipes.grpo.plan import Job
@@ -26,10 +26,10 @@ def service() -> Iterator[cluster.Cluster]:
         raise InvalidArgument("running on Ray needs the ray extra: pip install 'headrace[ray]'")
     with ExitStack() as stack:
         options: dict[str, Any] = {}
-        if cluster.finding.running_ray() is None:
+        if running_ray() is None:
             if not os.environ.get("RAY_ADDRESS"):
                 home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
-                stack.enter_context(mock.patch.dict(os.environ, _quiet_variables(Path(home))))
+                stack.enter_context(_environment(_quiet_variables(Path(home))))
                 options = {"address": "local", "include_dashboard": False, "object_store_memory": 100 * 2**20}
                 options |= {"_node_ip_address": "127.0.0.1", "_temp_dir": home}
             import ray
@@ -54,6 +54,18 @@ def _quiet_variables(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class Stage:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,7 @@ _STAGES = "headrace.recipes.grpo.stages"
 
 def work(job: Job) -> str | None:
     """Returns what went wrong, in one line."""
+    hush_waits()
     try:
         import torch
 
@@ -36,6 +38,11 @@ def work(job: Job) -> str | None:
         frame, text = traceback.extract_tb(error.__traceback__)[-1], str(error).strip().partition("\n")[0]
         return f"{job} failed at {Path(frame.filename).name}:{frame.lineno}: {type(error).__name__}: {text}"
     return None if job.stage == "update" else f"{job} stopped early, because its stream ended"
+
+
+def hush_waits() -> None:
+    """With a pretrained model on a CPU, long waits are normal, and the progress lines show them."""
+    logging.getLogger("headrace").setLevel(logging.ERROR)
 
 
 def _threads(job: Job) -> int:

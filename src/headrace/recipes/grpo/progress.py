@@ -33,7 +33,7 @@ def show(steps: Iterable[Step], total: int) -> list[float]:
 
 
 def _headline(step: Step, total: int) -> str:
-    return f"step {step.number}/{total}  reward {step.reward:.3f}  {step.rows_per_second:.0f} rows/s"
+    return f"step {step.number}/{total}  reward {step.reward:.3f}  {step.rows_per_second:.1f} rows/s"
 
 
 def _panel(step: Step, total: int, rewards: list[float]) -> Group:
