@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from msgspec.msgpack import Ext
+
 from headrace import settings as limits
 from headrace.errors import DuplicateKey, InvalidArgument, InvalidType
 from headrace.ledger.fields import growing
@@ -78,6 +80,10 @@ def check_append(partition: Partition, write: Write) -> None:
 def check_tags(tags: Sequence[Tags] | None, count: int) -> None:
     if tags is not None and len(tags) != count:
         raise InvalidArgument(f"{len(tags)} sets of tags were given for {count} rows")
+    for each in tags or ():
+        for name, value in each.items():
+            if type(value) is Ext and (size := memoryview(value.data).nbytes) > limits.MAX_TAG_BYTES:
+                raise InvalidArgument(f"tag `{name}` takes {size} bytes, over the limit of {limits.MAX_TAG_BYTES}")
 
 
 def check_rows(partition: Partition | None, settings: PartitionSettings, new: NewRows, emitted: bool = False) -> None:
