@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from headrace.errors import InvalidArgument, Unavailable
+from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.ledger import Ledger
 from headrace.protocol.handshake import Started, Welcome
 from headrace.protocol.status import StoreStatus
@@ -33,6 +33,7 @@ from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, s
 from headrace.store.backend import Backend
 from headrace.store.blobs import Store
 from headrace.store.disk import Disk, ScratchDisk
+from headrace.store.mooncake import Mooncake, own_master
 
 log = logging.getLogger("headrace")
 
@@ -93,6 +94,7 @@ def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Liste
 
 def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitStack) -> StoreNode:
     backend: Backend | None = None
+    capacity, ceiling = budget(settings)
     try:
         if settings.state_dir is not None:
             backend = Disk(Path(settings.state_dir, "blobs"), settings.fsync)  # what is there has no need to spill
@@ -100,9 +102,10 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
             backend = ScratchDisk(Path(settings.spill_dir))
     except OSError as error:
         raise InvalidArgument(f"cannot use {settings.state_dir or settings.spill_dir}: {error.strerror}") from None
+    if settings.mooncake is not None:
+        backend = Mooncake(settings.mooncake, identity.service, split_address(address)[0], ceiling)
     if backend is not None:
         cleanup.callback(backend.close)
-    capacity, ceiling = budget(settings)
     status = StoreStatus(
         id=identity.store,
         address=address,
@@ -110,6 +113,7 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
         ceiling_bytes=ceiling,
         spills=settings.spill_dir is not None,
         durable=settings.state_dir is not None,
+        shared=settings.mooncake is not None,
         node=settings.node,
     )
     return StoreNode(Store(capacity, ceiling, backend), status, settings.fsync)
@@ -125,6 +129,8 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
         folder.save(replace(identity, secret=secret, port=listener.port))
         journal = Journal(folder.path, ledger, settings.fsync)
         ledger.resume(now())
+    if settings.mooncake is not None and settings.mooncake.start_master:
+        cleanup.enter_context(own_master(settings.mooncake.master))
     node = _node(settings, identity, address, cleanup) if settings.store else None
     server = Server(ledger, node, journal)
     server.carry_out(ledger.tick(now()))
@@ -154,12 +160,18 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
         raise InvalidArgument("metrics_port is a setting of the service that a store joins, which reports every store")
     folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "store")
     known = folder.identity if folder and not folder.is_new else None
-    given = settings.secret or os.environ.get(SECRET_VARIABLE) or (known.secret if known else None)
-    sock, theirs, secret = await dial(ledger, given)
+    given = settings.secret or os.environ.get(SECRET_VARIABLE)
+    stranger = InvalidArgument(f"{settings.state_dir} holds the bytes of another service than the one at {ledger}")
+    try:
+        sock, theirs, secret = await dial(ledger, given or (known.secret if known else None))
+    except AuthenticationError:
+        if known is not None and not given:
+            raise InvalidArgument(f"{stranger}, or its secret has changed") from None
+        raise
+    if not theirs.ledger:
+        raise InvalidArgument(f"{ledger} is a store; join the service that it joined")
     if known is not None and known.service != theirs.service:
-        raise InvalidArgument(
-            f"{settings.state_dir} holds the bytes of another service than the one at {settings.join}"
-        )
+        raise stranger
     identity, route = folder.identity if folder else Identity(), sock.getsockname()[0]
     if settings.listen == Settings().listen:  # whoever reaches the ledger can reach this host the same way
         settings = replace(settings, listen=join_address(route, 0))
@@ -167,7 +179,7 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     if folder is not None:
         folder.save(replace(identity, service=theirs.service, secret=secret, port=listener.port))
     address = listener.address(settings.advertise, route)
-    node = _node(settings, identity, address, cleanup)
+    node = _node(settings, replace(identity, service=theirs.service), address, cleanup)
     desk, member = FrontDesk(node), Member(node, ledger, secret, theirs)
     welcome = replace(theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None)
     listener.start(secret, welcome, node.store.arena.fd, desk.admit)
