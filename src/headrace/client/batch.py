@@ -167,7 +167,8 @@ class BatchOperations:
         buffer.view(np.int64)[:] = np.concatenate(stamps) if stamps else ()
         options = lease.reading.options
         pad = options.pad and replace(options.pad, value=-1, lengths=False)
-        return codec.decode([cells], [buffer], replace(options, pad=pad))[name]
+        versions = codec.decode([cells], [buffer], replace(options, pad=pad))[name]
+        return codec.align(versions, (self._values or {}).get(name))
 
     def select(self: B, indices: Iterable[int] | slice) -> B:
         """Part of the batch, to finish on its own. A stream leaves these rows to whoever has the part."""

@@ -10,7 +10,18 @@ from headrace.client import fetching, sending, taking
 from headrace.client.batch import AsyncBatch, Batch, BatchOperations
 from headrace.client.drivers import Operation, awaitable, blocking
 from headrace.client.handle import Handle
-from headrace.client.rows import Columns, Refs, Rows, TagsArgument, listed, names, new_rows, row_tags, row_values
+from headrace.client.rows import (
+    Columns,
+    Refs,
+    Rows,
+    TagsArgument,
+    conditions,
+    listed,
+    names,
+    new_rows,
+    row_tags,
+    row_values,
+)
 from headrace.client.session import R, expect
 from headrace.client.taking import AsyncStream, Stream
 from headrace.errors import InvalidArgument
@@ -25,10 +36,6 @@ if TYPE_CHECKING:
 B = TypeVar("B", bound=BatchOperations)
 Where = Mapping[str, Any] | None
 Fields = str | Iterable[str]
-
-
-def _where(where: Where) -> Any:
-    return dict(where) if isinstance(where, Mapping) else where
 
 
 class PartitionOperations(Generic[B]):
@@ -100,11 +107,11 @@ class PartitionOperations(Generic[B]):
 
     def _list(self, where: Where = None) -> Operation[dict[str | int, dict[str, Any]]]:
         """Each row's key, or else its id, with its tags; oldest first."""
-        listing = yield from self._call(commands.List(partition=self.name, where=_where(where)), Listing)
+        listing = yield from self._call(commands.List(partition=self.name, where=conditions(where)), Listing)
         return listing.partitions.get(self.name, {})
 
     def _count(self, where: Where = None) -> Operation[int]:
-        return (yield from self._call(commands.Count(partition=self.name, where=_where(where)), Done)).count
+        return (yield from self._call(commands.Count(partition=self.name, where=conditions(where)), Done)).count
 
     def _delete(self, rows: Refs, *, missing_ok: bool = False) -> Operation[int]:
         """Returns how many rows went."""
@@ -124,7 +131,7 @@ class PartitionOperations(Generic[B]):
     ) -> Operation[int]:
         """Waits, consuming nothing, until so many rows or groups are ready, or no more can be. Returns how many."""
         command = commands.Take(partition=self.name, task=task, fields=names(fields, "fields"), peek=True)
-        command.batch_size, command.groups, command.where = count, groups, _where(where)
+        command.batch_size, command.groups, command.where = count, groups, conditions(where)
         command.max_staleness, command.timeout = max_staleness, timeout
         reply = yield from self._call(command, Reply)
         return 0 if isinstance(reply, Ended) else expect(reply, Granted).ready

@@ -47,6 +47,12 @@ def names(values: str | Iterable[str], what: str) -> tuple[str, ...]:
     return values if type(values) is tuple else tuple(listed(values, what))
 
 
+def conditions(where: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if not isinstance(where, (Mapping, type(None))):
+        raise InvalidType(f"where must be a dict of tag names to conditions, not {type(where).__name__}")
+    return None if where is None else dict(where)
+
+
 def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: PartitionSettings | None) -> list[Tags] | None:
     """One mapping stands for the same tags on every row."""
     encoded = None
@@ -59,7 +65,10 @@ def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: Partiti
     # The ledger sees no values, so the field that its filter judges is mirrored in a tag.
     judged = settings.drop_uniform if settings else None
     if judged is not None and columns is not None and judged in columns.keys():  # noqa: SIM118 (a TensorDict's `in` differs)
-        sums = codec.row_sums(columns[judged])
+        try:
+            sums = codec.row_sums(columns[judged])
+        except InvalidArgument as error:
+            raise type(error)(f"drop_uniform judges field `{judged}`, but {error}") from None
         encoded = [{judged: total, **each} for total, each in zip(sums, encoded or [{}] * count)]
     return encoded
 

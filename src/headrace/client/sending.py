@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace import columns as codec
 from headrace.client import memory
-from headrace.client.channel import Channel, Missed
+from headrace.client.channel import Broken, Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
@@ -187,6 +187,8 @@ def _be_admitted(
             return  # it only changes rows, as a commit does
     try:
         expect((yield from ask(admit)), Done)
+    except Broken:
+        raise  # it is tried again under the same ticket
     except BaseException:
         session.abandon(ticket)  # or room that was just promised would stay so
         raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from headrace.client.batch import AsyncBatch, Batch, BatchOperations
 from headrace.client.drivers import Operation, run, run_async
 from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
-from headrace.client.rows import Refs, listed, names
+from headrace.client.rows import Refs, conditions, listed, names
 from headrace.columns import Pad, ReadOptions
 from headrace.errors import Error, InvalidType, LeaseLost, Unavailable
 from headrace.protocol import commands
@@ -71,8 +72,15 @@ def terms(
     pad: Pad | bool | None = None,
     numpy: bool = False,
     zero_copy: bool = False,
+    **unknown: object,
 ) -> Terms:
     """docs/api.md describes each argument."""
+    for name in unknown:
+        hint = "".join(f"; did you mean {near}=?" for near in get_close_matches(name, terms.__kwdefaults__ or (), 1))
+        raise InvalidType(f"a take has no argument {name}={hint}")
+    for name, value, kind in (("order", order, Order), ("ranks", ranks, Ranks)):
+        if value is not None and not isinstance(value, kind):
+            raise InvalidType(f"{name} must be a headrace.{kind.__name__}, not {value!r}")
     wanted, as_they_stand = names(fields, "fields"), names(partial or (), "partial")
     try:
         args = msgspec.msgpack.encode(dict(sampler_args)) if sampler_args else b""
@@ -84,7 +92,7 @@ def terms(
         fields=wanted + tuple(name for name in as_they_stand if name not in wanted),
         partial=as_they_stand,
         writes=names(writes or (), "writes"),
-        where=dict(where) if isinstance(where, Mapping) else where,
+        where=conditions(where),
         whole_groups=whole_groups,
         max_staleness=max_staleness,
         on_stale=on_stale,

@@ -3,13 +3,14 @@
 from headrace.columns.decoding import decode
 from headrace.columns.encoding import Encoded, encode
 from headrace.columns.options import Pad, ReadOptions
-from headrace.columns.results import row_sums, select, to_tensordict
+from headrace.columns.results import align, row_sums, select, to_tensordict
 from headrace.columns.tags import encode_tags, tag_hook
 
 __all__ = [
     "Encoded",
     "Pad",
     "ReadOptions",
+    "align",
     "decode",
     "encode",
     "encode_tags",

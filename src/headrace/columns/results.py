@@ -49,6 +49,19 @@ def _select(column: Any, rows: list[int], shared_offsets: dict[Any, Any]) -> Any
     return tensordicts.build(entries, (len(rows), *column.batch_size[1:]))
 
 
+def align(column: Any, other: Any) -> Any:
+    """`column` with the offsets of `other`, if both are jagged alike, so that torch can combine them."""
+    if not all(elements.is_tensor(each) and each.is_nested for each in (column, other)):
+        return column
+    from headrace.columns import nested
+
+    if not nested.is_jagged(other) or not column.offsets().equal(other.offsets()):
+        return column
+    parts = nested.take_apart(column)
+    offsets = nested.Offsets(other.offsets(), min(parts.lengths, default=0), max(parts.lengths, default=0))
+    return nested.jagged(parts.values, parts.lengths, parts.axis, {tuple(parts.lengths): offsets})
+
+
 def row_sums(column: Any) -> list[float]:
     """The sum of each row of a column of real numbers, in any container that can be put."""
     if "tensordict" in sys.modules:

@@ -102,6 +102,8 @@ def check_rows(partition: Partition | None, settings: PartitionSettings, new: Ne
             raise DuplicateKey(f"key {key!r} exists in `{partition.name}` already; use update to change its row")
     for name, arriving in Counter(new.groups or ()).items():
         group = partition.groups.by_name.get(name) if partition else None
+        if emitted and partition and not group and partition.groups.find(name):
+            continue
         if emitted and group and (group.closed or not settings.group_size):
             continue  # trajectories may join their prompt's group, however many they are
         if group and group.closed:

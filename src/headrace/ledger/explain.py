@@ -121,7 +121,7 @@ def _describe_leases(state: State, leases: list[Lease]) -> str:
 def _held_back(view: View, command: Take) -> list[str]:
     partition, groups, clauses = view.partition, view.partition.groups, []
     gate, ratio = partition.settings.gate, partition.settings.ratio
-    if view.gated and gate and groups.capacity() <= 0:
+    if gate and (view.gated or view.pending) and groups.capacity() <= 0:
         if gate.max_running is not None and len(groups.running) >= gate.max_running:
             clauses.append(f"the gate is closed: {_many(len(groups.running), 'group')} running, which is max_running")
         else:

@@ -32,7 +32,14 @@ class Groups:
 
     # Membership
 
-    def assign(self, rows: list[Row], names: list[int | str] | None, repeat: int) -> dict[str, list[Row]]:
+    def find(self, name: int | str | None) -> Group | None:
+        """By what a batch calls the group: its name, or else its number."""
+        numbered = self.by_id.get(name) if isinstance(name, int) else None
+        return self.by_name.get(name) or (numbered if numbered and numbered.name is None else None)
+
+    def assign(
+        self, rows: list[Row], names: list[int | str] | None, repeat: int, emitted: bool
+    ) -> dict[str, list[Row]]:
         """Puts new rows into groups. Returns, by reason, those whose group has failed."""
         settings, late = self._partition.settings, dict[str, list[Row]]()
         size = settings.group_size
@@ -41,6 +48,9 @@ class Groups:
                 self.join(self._create(rows[start], None), rows[start : start + own], close=True)
         elif names is not None or size is not None:
             for name, members in _stretches(rows, names):
+                if emitted and name not in self.by_name and (numbered := self.find(name)):
+                    self.adopt(numbered, members)
+                    continue
                 while members:
                     members = self._place(name, members, size or math.inf, late)
         return late

@@ -265,6 +265,7 @@ _QUERIES: dict[type, Callable[[Ledger, Any], Reply]] = {
     commands.Segments: _on_state(reading.segments),
     commands.Describe: _on_state(reading.describe),
     commands.List: _on_state(reading.list_rows),
+    commands.Changed: _on_state(reading.changed),
     commands.Count: _on_state(reading.count),
     commands.History: lambda ledger, command: reporting.history(ledger.waits, command),
     commands.Status: lambda ledger, command: reporting.status(ledger.waits, command),

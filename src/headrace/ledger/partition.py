@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import TYPE_CHECKING
 
 from headrace.ledger import facts
+from headrace.ledger.feed import Feed
 from headrace.ledger.fields import Field, make_chunk
 from headrace.ledger.groups import Groups, groups_of, with_groups
 from headrace.ledger.records import (
@@ -60,6 +61,7 @@ class Partition:
         self.owed = 0.0  # under a Ratio: samples earned by puts and not yet taken
         self.last_take = 1  # under a Ratio: the rows that its task last asked for at once
         self.changes = 0
+        self.feed: Feed | None = None
         self.dropped: Tally[str] = Tally()
         self.dropped_groups: Tally[str] = Tally()
         self.lost: deque[int | str] = deque(maxlen=MAX_LOST_NAMES)
@@ -108,6 +110,11 @@ class Partition:
             if task is None or view.task is task or view.watches_leases:
                 view.refresh(rows)
 
+    def _announce(self, rows: list[Row]) -> None:
+        """These rows have come, gone or changed their tags."""
+        if self.feed is not None:
+            self.feed.note([row.id for row in rows], len(self.rows))
+
     # Rows and cells
 
     def add(self, fact: facts.Added) -> None:
@@ -133,6 +140,7 @@ class Partition:
         if new.keys:
             self.keys.update(zip(new.keys, rows))
         self.rows_put += len(rows)
+        self._announce(rows)
         self.state.totals.rows_put += len(rows)
         if self.settings.ratio is not None:
             self.owed += len(rows) * self.settings.ratio.samples_per_insert
@@ -140,7 +148,7 @@ class Partition:
             self.emitted_by.add(fact.emitter)
         late: dict[str, list[Row]] = {}
         if fact.group is None:
-            late = self.groups.assign(rows, new.groups, new.repeat)
+            late = self.groups.assign(rows, new.groups, new.repeat, fact.emitter is not None)
         else:
             self.groups.adopt(self.groups.by_id[fact.group], rows)
         self.refresh(rows)
@@ -197,6 +205,7 @@ class Partition:
         rows = self.find(fact.rows)
         for row, tags in zip(rows, fact.tags):
             row.tags = tags if fact.replace or not row.tags else {**row.tags, **tags}
+        self._announce(rows)
         self.refresh(rows)
 
     def remove(self, rows: list[Row], reason: str | None, failed_groups: Sequence[int] = ()) -> None:
@@ -214,6 +223,7 @@ class Partition:
             if row.holds:
                 self.removed[row.id] = row
         self._erase_all([row.id for row in rows if not row.holds])
+        self._announce(rows)
         for task in self.tasks.values():
             task.done_present -= sum(1 for row in rows if row.done & task.bit)
             if task.held or task.uses:
@@ -267,6 +277,7 @@ class Partition:
             row.tags, row.heirs = row.first_tags, 0
             for task in self.tasks.values():
                 self.unhold(task, row.id)
+        self._announce(rows)
         self.unfinish(rows, list(self.tasks.values()))
 
     def set_aside(self, rows: list[Row]) -> None:

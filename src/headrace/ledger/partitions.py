@@ -137,8 +137,8 @@ def close_groups(state: State, command: commands.CloseGroups) -> Done:
 def fail_groups(state: State, command: commands.FailGroups) -> Done:
     partition = find_partition(state, command.partition) if command.after else obtain(state, command)
     names, groups = list(dict.fromkeys(command.groups)), partition.groups
-    present = [groups.by_name[name] for name in names if name in groups.by_name]
-    unseen = [name for name in names if name not in groups.by_name and name not in groups.forbidden]
+    present = [group for group in map(groups.find, names) if group is not None]
+    unseen = [name for name in names if groups.find(name) is None and name not in groups.forbidden]
     if command.after:
         if unseen:
             raise NotFound(f"there is no group {unseen[0]!r} in `{partition.name}`")

@@ -8,13 +8,14 @@ from operator import and_, or_
 from typing import Any
 
 from headrace.errors import NotFound, StaleHandle
+from headrace.ledger.feed import Feed
 from headrace.ledger.fields import Field
 from headrace.ledger.lookup import find_partition, find_rows, missing_row, near
 from headrace.ledger.partition import Partition
 from headrace.ledger.records import Row
 from headrace.ledger.state import State
 from headrace.protocol import commands
-from headrace.protocol.replies import Done, Listing, Numbers, Plan, Table
+from headrace.protocol.replies import Changes, Done, Listing, Numbers, Plan, Table
 from headrace.protocol.tags import Tags
 from headrace.scheduling.where import compile_where
 
@@ -81,6 +82,9 @@ def segments(state: State, command: commands.Segments) -> Numbers:
     partition, rows = _readable(state, command)
     field = partition.fields.get(command.field)
     if field is None:
+        lease = state.leases.get(command.lease or 0)
+        if lease is not None and command.field in lease.terms.partial:
+            return Numbers([[] for _ in rows])
         raise NotFound(
             f"there is no field `{command.field}` in `{partition.name}`{near(command.field, partition.written)}"
         )
@@ -134,6 +138,23 @@ def list_rows(state: State, command: commands.List) -> Listing:
         chosen = rows if matches is None else [row for row in rows if matches(row.tags)]
         listing[name] = {row.id if row.key is None else row.key: row.tags for row in chosen}
     return Listing(listing)
+
+
+def changed(state: State, command: commands.Changed) -> Changes:
+    partition = state.partitions.get(command.partition)
+    if partition is None:
+        return Changes()
+    feed = partition.feed = partition.feed or Feed(partition.instance, state.now)
+    ids = feed.since(command.cursor)
+    rows = list(partition.rows.values()) if ids is None else find_rows(partition, ids, missing_ok=True)
+    return Changes(
+        feed.cursor,
+        partition.changes,
+        [row.id for row in rows],
+        [row.key for row in rows],
+        [row.tags for row in rows],
+        None if ids is None else [row for row in ids if row not in partition.rows],
+    )
 
 
 def count(state: State, command: commands.Count) -> Done:

@@ -60,7 +60,7 @@ class Room:
         if partition is not None and (ratio := partition.settings.ratio) is not None:
             middle = ratio.samples_per_insert * ratio.min_rows
             # Always let rows in when the task could not take one more, or a large put would block both sides.
-            starved = partition.unfinished(partition.task(ratio.task)) < ratio.min_rows
+            starved = partition.unfinished(partition.task(ratio.task)) < max(ratio.min_rows, partition.last_take)
             starved = starved or partition.owed - partition.last_take < middle - ratio.slack
             if not starved and partition.owed + rows * ratio.samples_per_insert > middle + ratio.slack:
                 return f"`{ratio.task}` is behind its ratio of {ratio.samples_per_insert:g} samples a row"

@@ -60,6 +60,16 @@ def view_for(partition: Partition, take: Take) -> View:
             f"batch_size={take.batch_size} is not a multiple of the group size, {settings.group_size}, "
             "so whole groups can never fill it"
         )
+    ranks, size = take.ranks, take.batch_size
+    if ranks and size and query.whole_groups and not ranks.split_groups and settings.group_size:
+        if (count := size // settings.group_size) < ranks.size:
+            raise InvalidArgument(
+                f"batch_size={size} holds {count} whole groups, which cannot be split over {ranks.size} ranks"
+            )
+    if size and settings.keep_rows and min(size, size if take.min_size is None else take.min_size) > settings.keep_rows:
+        raise InvalidArgument(f"batch_size={size} can never be filled under keep_rows={settings.keep_rows}")
+    if size and settings.ratio and settings.ratio.task == task.name and not take.peek:
+        partition.last_take = size  # puts must go on until there are rows for it
     if settings.gate and task is partition.generator and not take.peek:
         if take.rows is not None or take.sampler or query.order.by in ("random", "priority"):
             raise InvalidArgument(f"the gate chooses the rows of `{task.name}`, so they cannot be named or drawn")

@@ -113,7 +113,7 @@ def commit(state: State, command: commands.Commit) -> Done:
     _store(partition, owned, command, version, append=command.done is not None)
     _close_cells(lease, done, extending=command.done is not None)
     first, emitted = state.next_row, 0
-    if command.emit is not None and command.emit.count and (parents := [row for row in owned if row is not None]):
+    if command.emit is not None and (parents := [row for row in owned if row is not None]):
         _emit(lease, command, replace(command.emit, version=version), parents, done)
         emitted = state.next_row - first
     if done := [row for row in done if lease.owns(row)]:
@@ -141,7 +141,24 @@ def _check_commit(lease: Lease, command: commands.Commit, given: list[Row], done
         raise InvalidArgument(f"done has {len(command.done)} entries for {count} rows")
     if command.done is not None and command.write is not None:
         checks.check_append(partition, command.write)
+        judged = partition.settings.drop_uniform
+        if any(column.name == judged for column in command.write.columns):
+            raise InvalidArgument(
+                f"drop_uniform cannot judge `{judged}` in pieces: commit it whole, or give it as a tag"
+            )
     if command.emit is not None:
+        size = partition.settings.group_size
+        own_groups = size is not None and command.emit.count % size == 0  # in order, as a put's would be
+        if (
+            command.emit.count
+            and command.emit.groups is None
+            and not own_groups
+            and len(groups := groups_of(given)) > 1
+        ):
+            raise InvalidArgument(
+                f"this batch has rows of {len(groups)} groups, so emit must say which one each new row joins: "
+                "pass Rows(groups=...) with entries of batch.groups, or commit one group at a time"
+            )
         checks.check_rows(partition, partition.settings, command.emit, emitted=True)
         checks.check_write(partition.state, partition, command.emit_write, command.emit.count)
         if command.write and command.emit_write:
@@ -173,6 +190,8 @@ def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Ro
     if done:
         wrote = command.write is not None and command.write.columns
         partition.state.record(facts.Succeeded(partition.name, rules.ids(done), emitted if wrote else None))
+    if not new.count:
+        return  # the parents are passed over all the same, or the next stage would wait for them for ever
     finished_by = [] if command.emit_again else behind
     first = partition.state.next_row
     _add(partition, facts.Added(partition.name, first, new, command.emit_write, task.name, finished_by, group))

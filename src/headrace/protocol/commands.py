@@ -184,6 +184,12 @@ class List(Command, kw_only=True):
     keyed_only: bool = False
 
 
+class Changed(OnPartition, kw_only=True):
+    """The rows added, tagged or removed since an earlier answer's cursor."""
+
+    cursor: tuple[int, float, int] | None = None
+
+
 class Count(OnPartition, kw_only=True):
     where: Where | None = None
 
@@ -302,7 +308,7 @@ class Load(Command, kw_only=True):
 LedgerCommand = (
     Open | Put | Admit | Update | Take | Commit | Release | Drop | Get | Segments | Describe | List | Count | Delete
     | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why | History
-    | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load
+    | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed
 )  # fmt: skip
 
 

@@ -113,6 +113,15 @@ class Listing(Reply):
     partitions: dict[str, dict[Any, dict[str, Any]]]
 
 
+class Changes(Reply):
+    cursor: tuple[int, float, int] | None = None
+    changes: int = 0  # for a Watch's `changed_since`
+    rows: list[int] = []  # oldest first
+    keys: list[str | None] = []
+    tags: list[dict[str, Any]] = []
+    removed: list[int] | None = None  # None: `rows` are all that there are
+
+
 class Numbers(Reply):
     values: list[list[int]]
 
@@ -177,5 +186,5 @@ class Reserved(Reply):
 
 AnyReply = (
     Done | Failed | NoRoom | Gone | Waiting | Delivery | Plan | Granted | Ended | Table | Listing | Numbers | Texts
-    | Opened | Watched | Report | Events | StoreList | Question | Answer | Saved | Reserved | Usage
+    | Opened | Watched | Report | Events | StoreList | Question | Answer | Saved | Reserved | Usage | Changes
 )  # fmt: skip
