@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 from headrace.ledger.lookup import near, no_partition
 from headrace.ledger.partition import Partition
@@ -25,8 +25,9 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
         return f"{who} waits, but {no_partition(state, command.partition)}"
     partition = view.partition
     count = len(view.ready) if command.groups else view.rows
-    ready = f"{count} {'is' if count == 1 else 'are'} ready"
-    verb = "waits for" if waiting else "has no worker waiting; it last asked for"
+    ready = f"{_many(count, 'row') if command.max_tokens else count} {'is' if count == 1 else 'are'} ready"
+    otherwise = "is at work" if view.task.leases else "has no worker"
+    verb = "waits for" if waiting else f"{otherwise}; it last asked for"
     clauses = [f"{who} {verb} {_amount(command)} and {ready}"]
     if command.rows is not None:
         named = [partition.keys.get(ref) if isinstance(ref, str) else partition.rows.get(ref) for ref in command.rows]
@@ -38,7 +39,7 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
     clauses += _leased(view.task, state, session)
     if partition.aside:
         clauses.append(f"{_many(len(partition.aside), 'row')} set aside after too many tries")
-    if not partition.sealed:
+    if not partition.sealed and not _has_enough(view, command):
         idle = "nothing has been put" if not partition.rows_put else "more rows may come"
         clauses.append(f"`{partition.name}` is not sealed, and {idle}")
         if not partition.rows_put and (hint := near(partition.name, state.partitions)):
@@ -47,6 +48,19 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
         if name != view.task.name and (left := partition.unfinished(partition.task(name))):
             clauses.append(f"`{name}` may still emit rows from {left} more")
     return "; ".join(clauses)
+
+
+def _has_enough(view: View, command: Take) -> bool:
+    """Whether the rows that are here already could fill the batch, so that puts and the seal are beside the point."""
+    if command.batch_size is None and command.groups is None:
+        return False
+    if command.rows is not None or command.ranks or command.sampler or view.where or view.partition.settings.ratio:
+        return False
+    groups = view.partition.groups.by_id if view.query.whole_groups else {}
+    whole = [groups.get(unit) for unit in islice(view.pending, SAMPLE)]
+    sizes = [len(group.rows) if group else 1 for group in whole if group is None or group.closed]
+    rows = max(command.batch_size or 0, command.min_ready)
+    return view.rows + sum(sizes) >= rows and len(view.ready) + len(sizes) >= (command.groups or 0)
 
 
 def _amount(command: Take) -> str:
@@ -74,7 +88,7 @@ def _pending(view: View) -> list[str]:
     if view.where is not None:
         filtered = sum(view.judge(row) == FILTERED for row in islice(partition.rows.values(), SAMPLE))
         if filtered:
-            clauses.append(f"{filtered} more do not match the filter")
+            clauses.append(f"{filtered} {'does' if filtered == 1 else 'do'} not match the filter")
     return clauses
 
 
@@ -86,7 +100,7 @@ def _shortfall(partition: Partition, group: Group) -> str:
 
 
 def _missing_fields(view: View, rows: list[Row]) -> list[str]:
-    partition, clauses = view.partition, []
+    partition, clauses, upstream = view.partition, [], []
     rows = [row for row in rows if view.judge(row) == PENDING]
     for name in view.query.fields:
         field = partition.field(name)
@@ -97,12 +111,38 @@ def _missing_fields(view: View, rows: list[Row]) -> list[str]:
         leases = _leases_on(partition, lacking, view.task, name)
         if unfinished := sum(row.id in field.open for row in lacking):
             clause += f" ({unfinished} partly written)"
+        writers = _writers(view, name)
+        declared = any(name in each.take.writes for task in writers for each in task.views.values())
+        hint = "" if declared else near(name, partition.written)
+        if field.form is None and (hint or not leases):
+            clause += f", which nothing has written yet{hint}"
         if leases:
-            clause += f", {_describe_leases(partition.state, leases)}"
-        if field.form is None and (not leases or near(name, partition.written)):
-            clause += f", which nothing has written yet{near(name, partition.written)}"
+            held = len({row.id for row in lacking}.intersection(chain.from_iterable(lease.rows for lease in leases)))
+            some = "" if held == len(lacking) else f"{held} of them "
+            clause += f", {some}{_describe_leases(partition.state, leases)}"
         clauses.append(clause)
-    return clauses
+        upstream += [_stalled(partition, task) for task in writers if any(not row.done & task.bit for row in lacking)]
+    return clauses + list(dict.fromkeys(filter(None, upstream)))[:3]
+
+
+def _writers(view: View, field: str) -> list[Task]:
+    """The other tasks that declare that they write the field; failing those, all that might."""
+    takes = {
+        task: [each.take for each in task.views.values() if not each.query.peek]
+        for task in view.partition.tasks.values()
+        if task is not view.task
+    }
+    declared = [task for task, own in takes.items() if any(field in take.writes for take in own)]
+    return declared or [task for task, own in takes.items() if not any(t.writes or field in t.fields for t in own)]
+
+
+def _stalled(partition: Partition, task: Task) -> str:
+    """What keeps a task from the rows that another waits for."""
+    if task is partition.generator and (closed := _closed_gate(partition)):
+        return f"`{task.name}` is held because {closed}"
+    if task.leases or any(view.waiters for view in task.views.values()):
+        return ""
+    return f"`{task.name}` has no worker"
 
 
 def _leases_on(partition: Partition, rows: list[Row], asker: Task, field: str) -> list[Lease]:
@@ -118,17 +158,23 @@ def _describe_leases(state: State, leases: list[Lease]) -> str:
     return f"{text} and {_many(others, 'other worker')}" if others else text
 
 
+def _closed_gate(partition: Partition) -> str:
+    gate, groups = partition.settings.gate, partition.groups
+    if gate is None or groups.capacity() > 0:
+        return ""
+    if gate.max_running is not None and len(groups.running) >= gate.max_running:
+        return f"the gate is closed: {_many(len(groups.running), 'group')} running, which is max_running"
+    return (
+        f"the gate is closed until the version advances from {partition.version}, "
+        f"with {_many(groups.accepted(), 'group')} accepted and {len(groups.running)} running"
+    )
+
+
 def _held_back(view: View, command: Take) -> list[str]:
     partition, groups, clauses = view.partition, view.partition.groups, []
-    gate, ratio = partition.settings.gate, partition.settings.ratio
-    if gate and (view.gated or view.pending) and groups.capacity() <= 0:
-        if gate.max_running is not None and len(groups.running) >= gate.max_running:
-            clauses.append(f"the gate is closed: {_many(len(groups.running), 'group')} running, which is max_running")
-        else:
-            clauses.append(
-                f"the gate is closed until the version advances from {partition.version}: "
-                f"{groups.accepted()} groups are accepted and {len(groups.running)} running"
-            )
+    ratio = partition.settings.ratio
+    if view.gated and (closed := _closed_gate(partition)):
+        clauses.append(closed)
     if view.rationed and groups.quota_left() <= 0:
         clauses.append(f"version {partition.version} has its quota of {_many(partition.settings.quota or 0, 'group')}")
     if ratio and ratio.task == view.task.name and view.rows and not partition.sealed:

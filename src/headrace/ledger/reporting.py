@@ -85,8 +85,9 @@ def _why(waits: Waits, partition: Partition, task: Task) -> str:
         return waits.why(min(waiters, key=lambda waiter: waiter.began))
     view = _latest_view(task)
     if view is None or (partition.sealed and not partition.unfinished(task)):
-        return explain.idle_task(partition, task)
-    text = explain.take(waits.state, view.take, view, waiting=False)
+        text = explain.idle_task(partition, task)
+    else:
+        text = explain.take(waits.state, view.take, view, waiting=False)
     return "; ".join(filter(None, [text, waits.why_puts_wait(partition.name)]))
 
 
@@ -122,12 +123,9 @@ def history(waits: Waits, command: commands.History) -> Events:
 
 
 def _ongoing(waits: Waits) -> list[Event]:
-    state = waits.state
-    held = [("holding", x.partition, x.task, len(x.rows), x.session, x.began) for x in state.leases.values()]
-    awaited = [
-        ("waiting", x.view.partition, x.view.task, 0, x.caller.session, x.began) for x in waits.all.values() if x.view
+    state, now = waits.state, waits.state.now
+    held = [
+        Event(now, "holding", x.partition.name, [], len(x.rows), x.task.name, state.worker(x.session), "", x.began)
+        for x in state.leases.values()
     ]
-    return [
-        Event(state.now, what, partition.name, [], count, task.name, state.worker(session), began=began)
-        for what, partition, task, count, session, began in held + awaited
-    ]
+    return held + [event for waiter in waits.all.values() if (event := waits.event(waiter, ended=False))]

@@ -56,8 +56,11 @@ class State:
         self.touched[partition.name] = None
 
     def note(self, what: str, partition: Partition, rows: list[int], **more: Any) -> None:
+        self.remember(Event(self.now, what, partition.name, rows, **more))
+
+    def remember(self, event: Event) -> None:
         self.noted += 1
-        self.history.append(Event(self.now, what, partition.name, rows, **more))
+        self.history.append(event)
 
     def worker(self, session: int) -> str:
         known = self.sessions.get(session)
@@ -82,6 +85,12 @@ def _succeeded(state: State, partition: Partition, fact: facts.Succeeded) -> Non
     for row in rows:
         row.heirs |= bits
     partition.refresh(rows)
+
+
+def _finished(state: State, partition: Partition, fact: facts.Finished) -> None:
+    if fact.skipped is None:
+        state.note("finished", partition, fact.rows, task=fact.task)
+    partition.finish(partition.task(fact.task), partition.find(fact.rows), fact.skipped)
 
 
 def _unfinished(state: State, partition: Partition, fact: facts.Unfinished) -> None:
@@ -288,9 +297,7 @@ _ON_PARTITION: dict[type, Callable[[State, Partition, Any], None]] = {
     ),
     facts.Tagged: lambda _, partition, fact: partition.tag(fact),
     facts.Succeeded: _succeeded,
-    facts.Finished: lambda _, partition, fact: partition.finish(
-        partition.task(fact.task), partition.find(fact.rows), fact.skipped
-    ),
+    facts.Finished: _finished,
     facts.Unfinished: _unfinished,
     facts.Removed: _removed,
     facts.Evicted: _evicted,

@@ -15,6 +15,7 @@ from headrace.ledger.state import State
 from headrace.ledger.views import View
 from headrace.protocol.commands import Admit, Consult, Take, Watch
 from headrace.protocol.replies import Done, Ended, Failed, Granted, Reply, Watched
+from headrace.protocol.status import Event
 
 
 @dataclass(eq=False, slots=True)
@@ -81,8 +82,17 @@ class Waits:
         if (view := waiter.view) is not None and waiter.began < state.now:
             view.task.wait_seconds += state.now - waiter.began
             state.totals.task(view.task.name).wait_seconds += state.now - waiter.began
-            worker = state.worker(caller.session)
-            state.note("waited", view.partition, [], task=view.task.name, worker=worker, began=waiter.began)
+        if waiter.began < state.now and (event := self.event(waiter, ended=True)) is not None:
+            state.remember(event)
+
+    def event(self, waiter: Waiter, ended: bool) -> Event | None:
+        """For the history: the wait of a take, of a put for room, or of a worker for a version."""
+        command, state = waiter.command, self.state
+        if isinstance(command, Consult) or (isinstance(command, Watch) and command.version is None):
+            return None
+        what = ("block" if isinstance(command, Admit) else "wait") + ("ed" if ended else "ing")
+        task, worker = command.task if isinstance(command, Take) else None, state.worker(waiter.caller.session)
+        return Event(state.now, what, command.partition, [], task=task or "", worker=worker, began=waiter.began)
 
     def answer(self, waiter: Waiter, reply: Reply) -> None:
         self.cancel(waiter.caller)
@@ -154,7 +164,8 @@ class Waits:
 
     def expire(self, caller: Caller) -> None:
         waiter = self.all[caller]
-        self.answer(waiter, Failed.of(Timeout(f"after {waiter.command.timeout:g} s, {self.why(waiter)}")))
+        seconds = round(waiter.command.timeout or 0, 2)  # a put's is what was left of the caller's
+        self.answer(waiter, Failed.of(Timeout(f"after {seconds:g} s, {self.why(waiter)}")))
 
     def why(self, waiter: Waiter) -> str:
         command = waiter.command
@@ -171,7 +182,7 @@ class Waits:
     def why_puts_wait(self, partition: str) -> str:
         for waiter in self.admits:
             if isinstance(waiter.command, Admit) and waiter.command.partition == partition:
-                return f"a put waits too, because {self._room.obstacle(waiter.command)}"
+                return self.why(waiter)
         return ""
 
 
