@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import msgspec
 from headrace.client.drivers import run
 from headrace.client.launch import serve
 from headrace.client.session import Session
+from headrace.cluster.finding import running_ray
 from headrace.compat.transfer_queue import config
 from headrace.compat.transfer_queue.address import Rules, ServerInfo
 from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
@@ -25,11 +25,6 @@ class Running(NamedTuple):
     info: ServerInfo
     controller: Any = None  # the Ray actor, if there is one
     stop: Callable[[], None] = lambda: None
-
-
-def _on_ray() -> bool:
-    ray = sys.modules.get("ray")
-    return ray is not None and ray.is_initialized()
 
 
 def _embedded() -> Running | None:
@@ -52,7 +47,7 @@ def find() -> Running | None:
         return running
     if os.environ.get(ADDRESS_VARIABLE):
         return _join(config.merged(None))
-    if _on_ray():
+    if running_ray() is not None:
         from headrace.compat.transfer_queue import actors
 
         return actors.find()
@@ -67,7 +62,7 @@ def find_or_start(conf: Any) -> tuple[Running, Any]:
     plain = config.merged(conf)
     if joins:
         running = _join(plain)
-    elif _on_ray():
+    elif running_ray() is not None:
         from headrace.compat.transfer_queue import actors
 
         return actors.start(plain)
