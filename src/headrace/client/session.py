@@ -71,6 +71,7 @@ class Ticket:
     deadline: float
     failures: int = 0
     failing_since: float = 0.0
+    outage: Literal["ledger", "store"] | None = None  # what has been failing since then
 
     def remaining(self) -> float | None:
         return None if self.deadline == math.inf else max(0.0, self.deadline - time.monotonic())
@@ -197,7 +198,7 @@ class Session:
                     anchored = self._anchor is not anchor
                 except Broken as broken:
                     if self._is_of_ledger(broken) and time.monotonic() - began > 1.0:
-                        ticket.failing_since = time.monotonic()  # it was back meanwhile, so this is a new outage
+                        ticket.outage = None  # it was back meanwhile, so this is a new outage
                     yield from self._back_off(ticket, broken)
                     anchored = not self._is_of_ledger(broken)
         finally:
@@ -214,7 +215,8 @@ class Session:
         """Waits before another try, or raises if there is no sense in one."""
         self._require_open()
         now, of_ledger = time.monotonic(), self._is_of_ledger(broken)
-        if not ticket.failures:
+        before, ticket.outage = ticket.outage, "ledger" if of_ledger else "store"
+        if not (again := before == ticket.outage):
             ticket.failing_since = now
         ticket.failures += 1
         self._edition = -1
@@ -223,7 +225,7 @@ class Session:
                 link.drop_idle()
         what = f"the service at {broken}" if of_ledger else f"the store at {broken}"
         if of_ledger and not self.welcome.durable:
-            if ticket.failures > 1 and now <= ticket.deadline + GRACE_SECONDS:
+            if again and now <= ticket.deadline + GRACE_SECONDS:
                 hint = "; with state_dir, it could be restarted and clients would wait" if self.welcome.service else ""
                 raise Unavailable(f"lost {what}{hint}")
         elif now - ticket.failing_since > (self.options.reconnect_timeout if of_ledger else self._store_patience):
