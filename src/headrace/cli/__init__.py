@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import headrace
-from headrace.cli import export, rows, serve, status, trace
+from headrace.cli import demo, export, rows, serve, status, trace
 from headrace.cli.text import tell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -31,13 +30,8 @@ def _root(
     """Headrace streams samples between the stages of RL post-training."""
 
 
-for _command in (serve.serve, status.status, status.top, rows.why, rows.show, trace.trace, export.export):
+for _command in (demo.demo, serve.serve, status.status, status.top, rows.why, rows.show, trace.trace, export.export):
     app.command()(_command)
-
-if find_spec("headrace.cli.demo"):
-    from headrace.cli.demo import demo
-
-    app.command()(demo)
 
 
 def main() -> None:

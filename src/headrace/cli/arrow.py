@@ -13,10 +13,20 @@ import pyarrow as pa
 
 from headrace.cli.cells import Unread, jsonable
 from headrace.columns import elements
+from headrace.columns.encoding import is_text
 from headrace.errors import InvalidType
 from headrace.protocol.cells import ARRAY, TENSOR, Form
 
-_REFUSALS = (pa.ArrowException, OverflowError, TypeError, ValueError, RecursionError)
+MAX_DEPTH = 8
+_OTHER = (0, "other")
+_SIMPLE: list[tuple[set[str], pa.DataType]] = [
+    (set(), pa.null()),
+    ({"bool"}, pa.bool_()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),  # a long is an integer that a float would round
+    ({"str"}, pa.string()),
+    ({"bytes"}, pa.binary()),
+]
 
 
 class Numbers:
@@ -26,9 +36,7 @@ class Numbers:
         self._complex, self._rank = dtype.kind == "c", len(form.shape)
         part = np.empty(0, dtype).real.dtype.newbyteorder("=")
         self._dtype = np.dtype(np.float32) if part == np.float16 else part  # few readers know half floats
-        self.type = pa.from_numpy_dtype(self._dtype)
-        for _ in range(self._rank + self._complex):
-            self.type = pa.list_(self.type)
+        self.type = _in_lists(pa.from_numpy_dtype(self._dtype), self._rank + self._complex)
         self.metadata = {"dtype": form.dtype}
 
     @classmethod
@@ -55,57 +63,69 @@ class Numbers:
 
 
 class Objects:
-    """Any values. If all are of one simple type, or lists of it, so is the column; else each is JSON text."""
+    """Any values. If all are of one simple type, or lists of it, so is the column; else each is JSON text.
+
+    Arrow's own inference would turn True into 1.0 and text into bytes, depending on which rows it saw together.
+    """
 
     def __init__(self) -> None:
-        self._common: pa.DataType | None = pa.null()
+        self._leaves: set[tuple[int, str]] = set()  # how deep in lists each kind of value was seen
+        self._depth = 0  # of the deepest list
+
+    def _simple_type(self) -> pa.DataType | None:
+        kinds = {kind for _, kind in self._leaves}
+        found = next((found for allowed, found in _SIMPLE if kinds <= allowed), None)
+        if found is None or any(depth != self._depth for depth, _ in self._leaves):
+            return None
+        return _in_lists(found, self._depth)
 
     @property
     def type(self) -> pa.DataType:
-        return pa.string() if self._common is None else self._common
+        simple = self._simple_type()
+        return pa.string() if simple is None else simple
 
     @property
     def metadata(self) -> dict[str, str]:
-        return {"encoding": "json"} if self._common is None else {}
+        return {"encoding": "json"} if self._simple_type() is None else {}
 
-    def observe(self, values: Sequence[Any]) -> None:
+    def observe(self, values: Sequence[Any], depth: int = 0) -> None:
         """A file has one schema, so this must see every value before `convert` sees any."""
-        if self._common is None:
-            return
-        common, self._common = self._common, None
-        with suppress(*_REFUSALS):
-            if _is_simple(found := _infer(values).type):
-                schemas = [pa.schema([("", common)]), pa.schema([("", found)])]
-                merged = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-                self._common = merged if _keeps_meaning(common, merged) and _keeps_meaning(found, merged) else None
+        self._depth = max(self._depth, depth)
+        if len(values) > 2 and set(map(type, values)) in ({int}, {float}):
+            values = [min(values), max(values)]
+        for value in map(_built_in, values):
+            if _OTHER in self._leaves:
+                return
+            if isinstance(value, (list, tuple)) and depth < MAX_DEPTH:
+                self.observe(value, depth + 1)
+            elif value is not None:
+                self._leaves.add((depth, kind) if (kind := _kind(value)) else _OTHER)
 
     def convert(self, values: Sequence[Any]) -> pa.Array:
-        if self._common is None:
+        if (simple := self._simple_type()) is None:
             return pa.array([None if value is None else _json(value) for value in values], pa.string())
-        return _infer(values).cast(self._common)
+        return pa.array([_built_in(value, self._depth) for value in values], simple)
 
 
-def _infer(values: Sequence[Any]) -> pa.Array:
-    if any(isinstance(value, Unread) for value in values) and not all(isinstance(v, str | None) for v in values):
-        raise TypeError("a placeholder is text")
-    return pa.array(
-        [value.tolist() if isinstance(value, np.ndarray) and value.ndim != 1 else value for value in values]
-    )
+def _in_lists(kind: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(_in_lists(kind, depth - 1)) if depth else kind
 
 
-def _leaf(kind: pa.DataType) -> pa.DataType:
-    return _leaf(kind.value_type) if pa.types.is_list(kind) else kind
+def _built_in(value: Any, depth: int = 0) -> Any:
+    """Python's numbers and lists for numpy's, to this depth."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return jsonable(value) if value.dtype.kind in "mM" else value.tolist()
+    if depth and isinstance(value, (list, tuple)) and set(map(type, value)) not in ({int}, {float}):
+        return [_built_in(item, depth - 1) for item in value]
+    return value
 
 
-def _is_simple(kind: pa.DataType) -> bool:
-    leaf, types = _leaf(kind), pa.types
-    numeric = types.is_integer(leaf) or leaf in (pa.bool_(), pa.float32(), pa.float64())
-    return bool(numeric or types.is_timestamp(leaf) or leaf in (pa.null(), pa.string(), pa.binary()))
-
-
-def _keeps_meaning(kind: pa.DataType, merged: pa.DataType) -> bool:
-    """Arrow would make bytes of text, and a signed column of numbers too large for one."""
-    return _leaf(kind) == _leaf(merged) or _leaf(kind) not in (pa.string(), pa.uint64())
+def _kind(value: Any) -> str | None:
+    if type(value) is int:
+        return "int" if abs(value) <= 2**53 else "long" if -(2**63) <= value < 2**63 else None
+    if type(value) in (str, Unread):
+        return "str" if is_text(value) else None
+    return type(value).__name__ if type(value) in (bool, float, bytes) else None
 
 
 def _json(value: Any) -> str:

@@ -105,8 +105,7 @@ class Export:
         try:
             array = column.convert(values).cast(column.type)
         except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
-            problem = f"field `{name}` does not fit one column of {column.type}, or changed during the export"
-            raise InvalidType(f"{problem} ({error}); --field can leave it out") from None
+            raise InvalidType(f"field `{name}` changed its type during the export ({error}); try again") from None
         if len(having) == len(rows):
             return array
         position = {row: at for at, row in enumerate(having)}

@@ -34,7 +34,7 @@ def why(
     """Say in plain words what a task is waiting for."""
     with Observer(address, secret_file) as observer:
         if task is None:
-            observer.look(commands.Describe(partition=partition, rows=[]), Table)  # suggests the near name
+            _require_partition(observer, partition)
             found = observer.look(commands.Status(partition=partition), Report).status.partitions
             texts = [each.why for known in found.values() for each in known.tasks.values()]
         else:
@@ -60,11 +60,17 @@ def show(
             lines = _row(observer, partition, ref, full)
         except StaleHandle:
             if not events:
+                _require_partition(observer, partition)
                 raise
             lines = [plain(f"Row {ref} of {partition} has gone.")]
     recent = [event for event in events if event.what != "finished"][-RECENT_EVENTS:]  # its commit says as much
     lines += ["", *table([("WHEN", "WHAT"), *map(_event, recent)], "<<")] if recent else ["", "No recent history."]
     print("\n".join(lines))
+
+
+def _require_partition(observer: Observer, partition: str) -> None:
+    """The ledger's error suggests the near name."""
+    observer.look(commands.Describe(partition=partition, rows=[]), Table)
 
 
 def _resolve(observer: Observer, partition: str, row: str) -> int | str:

@@ -175,22 +175,16 @@ class _Exporter(Collector):
         each = [(label, p) for label, partitions in series.items() for p in partitions if p.rows]
         by = ["partition_id"]
         yield _gauge("tq_partition_samples_total", "Rows present.", by, [([label], n) for label, n in rows.items()])
-        yield _gauge(
-            "tq_partition_production_progress",
-            "The share of cells that are written.",
-            by,
-            [([label], sum(p.fields.values()) / len(p.fields) / rows[label]) for label, p in each if p.fields],
-        )
-        yield _gauge(
-            "tq_partition_consumption_progress",
-            "The share of rows that a task has finished.",
-            [*by, "task_name"],
-            [
-                ([label, self._task_label(name)], (p.rows - t.waiting - t.ready - t.leased) / rows[label])
+        for name, text, behind in (
+            ("production", "The share of rows that have become ready for a task.", ("waiting",)),
+            ("consumption", "The share of rows that a task has finished.", ("waiting", "ready", "leased")),
+        ):
+            shares = [
+                ([label, self._task_label(task)], (p.rows - sum(getattr(t, state) for state in behind)) / rows[label])
                 for label, p in each
-                for name, t in p.tasks.items()
-            ],
-        )
+                for task, t in p.tasks.items()
+            ]
+            yield _gauge(f"tq_partition_{name}_progress", text, [*by, "task_name"], shares)
         by, stores = ["storage_unit_id"], [([store.address], store) for store in status.stores]
         used = [(at, store.stored_bytes / store.capacity_bytes) for at, store in stores]
         yield _gauge("tq_storage_utilization_ratio", "Live bytes over the budget.", by, used)
