@@ -89,6 +89,17 @@ def test_a_trainer_that_wants_more_than_the_gate_admits_is_told_so(client, name)
     assert "gate is closed" in blocked(part, "update", ["out"], 4)
 
 
+def test_a_prompt_that_yields_no_rows_returns_its_credit(client, name):
+    part = client.partition(name, tasks=["agent", "update"], gate=Gate(2))
+    part.put(numbered(9))
+    batch = take(part, "agent", ["n"], 2)
+    batch.commit(emit=headrace.Rows({"turn": ["a"]}, groups=batch.groups[:1]))
+    take(part, "agent", ["n"], 2).commit(emit={"turn": []})
+    take(part, "agent", ["n"], 2).commit(emit={"turn": ["b"]})
+    assert take(part, "update", ["turn"], groups=2)["turn"] == ["a", "b"]
+    assert part.status().dropped == {"empty": 2}
+
+
 def test_a_released_group_is_not_charged_twice(client, name):
     part = client.partition(name, group_size=2, generator="rollout", gate=Gate(1))
     part.put(numbered(3), repeat=2)

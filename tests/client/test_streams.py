@@ -149,11 +149,30 @@ def test_rows_emitted_for_several_prompts_at_once_must_name_their_groups(client,
     part = client.partition(name, group_size=2, tasks=["agent", "update"])
     part.put(numbered(2), repeat=2, groups=groups)
     part.seal()
-    batch, turns = take(part, "agent", ["n"], 4), {"turn": ["p0", "p1", "p2", "q0"]}
+    batch, turns = take(part, "agent", ["n"], 4), {"turn": ["p0", "p1", "q0"]}
     with pytest.raises(headrace.InvalidArgument, match="groups="):
         batch.commit(emit=turns)
-    batch.commit(emit=headrace.Rows(turns, groups=[batch.groups[0]] * 3 + [batch.groups[2]]))
-    assert [batch["turn"] for batch in drain(part, "update", ["turn"], groups=1)] == [["p0", "p1", "p2"], ["q0"]]
+    batch.commit(emit=headrace.Rows(turns, groups=batch.groups[:3]))
+    assert [batch["turn"] for batch in drain(part, "update", ["turn"], groups=1)] == [["p0", "p1"], ["q0"]]
+
+
+def test_emitted_rows_that_fill_whole_groups_form_them_in_order(client, name):
+    part = client.partition(name, group_size=2)
+    part.put(numbered(2), repeat=2)
+    part.seal()
+    take(part, "agent", ["n"], 4).commit(emit={"turn": list("ppqq")})
+    assert [batch["turn"] for batch in drain(part, "update", ["turn"], groups=1)] == [["p", "p"], ["q", "q"]]
+    part.wait_finished("update", timeout=0)
+
+
+def test_an_emit_does_not_bring_a_dropped_group_back(part):
+    part.put(numbered(2), groups=["p", "q"])
+    part.close_groups(["p", "q"])
+    part.seal()
+    batch = take(part, "agent", ["n"], 2)
+    part.fail_groups("p")
+    batch.commit(emit=headrace.Rows({"turn": ["p0", "q0"]}, groups=batch.groups))
+    assert [batch["turn"] for batch in drain(part, "update", ["turn"], groups=1)] == [["q0"]]
 
 
 @pytest.mark.parametrize(("again", "expected"), [(False, [[0]]), (True, [[0], [1], [2]])])

@@ -15,6 +15,15 @@ from tests.client.helpers import plain, take
 SMALL, LARGE = 4, 2**16  # elements a row: bytes that travel in the call, and through shared memory
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _one_torch_thread():
+    """On a busy machine, torch's threads spend seconds waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(params=["auto-auto", "tcp-tcp", "auto-tcp", "tcp-auto"])
 def ends(request, another_client, name):
     """A writer's and a reader's handle, over each pair of transports."""
