@@ -43,7 +43,7 @@ def tidy(view: View, take: Take) -> None:
     if view.passed:
         passed = [row for row in map(partition.rows.get, sorted(view.passed)) if row and view.passes_over(row)]
         view.passed.clear()
-        if passed and partition.all_done:  # without declared tasks nothing is freed, so nothing need be recorded
+        if passed:
             partition.state.record(facts.Finished(partition.name, view.task.name, rules.ids(passed), "succeeded"))
             rules.free_finished(partition, passed)
     while True:

@@ -10,6 +10,7 @@ from headrace.ledger.groups import groups_of
 from headrace.ledger.lookup import find_lease, find_partition, find_rows, require_distinct
 from headrace.ledger.partition import Partition
 from headrace.ledger.partitions import ensure, settings_for
+from headrace.ledger.reading import group_name
 from headrace.ledger.records import DELETED, PRESENT, Lease, Row
 from headrace.ledger.room import Room, require_unsealed
 from headrace.ledger.state import State
@@ -116,6 +117,7 @@ def commit(state: State, command: commands.Commit) -> Done:
     if command.emit is not None and (parents := [row for row in owned if row is not None]):
         _emit(lease, command, replace(command.emit, version=version), parents, done)
         emitted = state.next_row - first
+        _drop_fruitless(lease, command, command.emit, given, first)
     if done := [row for row in done if lease.owns(row)]:
         state.record(facts.Finished(partition.name, task.name, rules.ids(done)))
     state.record(facts.Unleased(command.lease, rules.ids(given), "committed" if command.done is None else "extended"))
@@ -195,6 +197,20 @@ def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Ro
     finished_by = [] if command.emit_again else behind
     first = partition.state.next_row
     _add(partition, facts.Added(partition.name, first, new, command.emit_write, task.name, finished_by, group))
+
+
+def _drop_fruitless(lease: Lease, command: commands.Commit, new: NewRows, given: list[Row], first: int) -> None:
+    """After an emit: new rows whose group was dropped meanwhile, and a generator's prompts that yielded nothing."""
+    partition, names = lease.partition, new.groups or []
+    gone = {group_name(row) for row in given if row.group is not None and row.group.id not in partition.groups.by_id}
+    late = [partition.rows.get(first + position) for position, name in enumerate(names) if name in gone]
+    rules.drop(partition, [row for row in late if row is not None], "orphaned")
+    if lease.task is partition.generator and command.write is None and command.done is None:
+        fruitful = set(names)
+        if (fruitful or not new.count) and fruitful <= set(map(group_name, given)):
+            # Their credit must come back, or the gate would stay closed with nothing to train on.
+            barren = [row for row in given if lease.owns(row) and group_name(row) not in fruitful]
+            rules.drop(partition, barren, "empty", whole_groups=False)
 
 
 def release(state: State, command: commands.Release) -> Done:
