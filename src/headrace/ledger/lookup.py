@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -11,10 +12,13 @@ from headrace.ledger.partition import Partition
 from headrace.ledger.records import Lease, Row, Task
 from headrace.ledger.state import State
 
+_NUMBER = re.compile(r"\d+")
+
 
 def near(name: str, names: Iterable[str]) -> str:
-    """A hint to end a message with, if some other name is close."""
-    matches = get_close_matches(name, [other for other in names if other != name], n=1)
+    """A hint to end a message with, if some other name is close. `train_15` is no misspelling of `train_14`."""
+    stem = _NUMBER.sub("0", name)
+    matches = get_close_matches(name, [other for other in names if _NUMBER.sub("0", other) != stem], n=1)
     return f" (did you mean `{matches[0]}`?)" if matches else ""
 
 
