@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import struct
 import zlib
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[AnyFact]).decode
 _READ_ONLY = (
     commands.Get, commands.Segments, commands.Describe, commands.List, commands.Count, commands.Status, commands.Why,
-    commands.History, commands.Partitions, commands.Stores, commands.Abandon,
+    commands.History, commands.Partitions, commands.Stores, commands.Abandon, commands.Changed,
 )  # fmt: skip
 
 
@@ -69,7 +70,7 @@ class Journal:
         self._folder, self._fsync, self._snapshot = folder, fsync, ledger.snapshot
         self._fd, self._end, self._allocated = -1, 0, 0
         self._generation = max(self._generations("snapshot"), default=0)
-        self._limit, self._squeeze_from = COMPACT_FROM_BYTES, HEADROOM
+        self._limit, self._snapshot_bytes = COMPACT_FROM_BYTES, 0
         if max(self._generations("journal"), default=0) > self._generation:
             newest = self._path("journal", max(self._generations("journal")))
             if newest.stat().st_size:  # an empty one is from a compaction that did not finish
@@ -98,7 +99,7 @@ class Journal:
             if self._generation:
                 [image] = read_records(path)
                 ledger.restore(image)
-                self._limit = max(self._limit, 2 * len(image))
+                self._limit, self._snapshot_bytes = max(self._limit, 2 * len(image)), len(image)
             path = self._path("journal")
             is_new = not (self._generation or path.exists() or any(self._folder.glob("blobs/*")))
             for body in () if is_new else read_records(path):
@@ -121,26 +122,21 @@ class Journal:
         adds = isinstance(command, (commands.Put, commands.Update, commands.Load))
         image = len(command.image) if isinstance(command, commands.Load) else 0
         room = 4 * request_bytes + image + (HEADROOM_FOR_PUTS if adds else HEADROOM)
-        try:
-            self._claim(room)
-        except OutOfSpace:
-            if self._end < self._squeeze_from:
-                raise
-            self._squeeze_from = self._end + HEADROOM  # so that a run of refusals costs one snapshot
-            self.compact()  # it may be the journal itself that fills the disk
-            self._claim(room)
+        if self._claim(room) and shutil.disk_usage(self._folder).free < 2 * self._allocated:
+            self._limit = min(self._limit, max(HEADROOM, 2 * self._snapshot_bytes))  # while a snapshot still fits
 
-    def _claim(self, room: int) -> None:
-        if self._end + room > self._allocated and hasattr(os, "posix_fallocate"):
-            problem = None
-            for size in (self._end + room + HEADROOM_FOR_PUTS, self._end + room):
-                try:
-                    os.posix_fallocate(self._fd, self._allocated, size - self._allocated)
-                    self._allocated = size
-                    return
-                except OSError as error:
-                    problem = error.strerror
-            raise OutOfSpace(f"cannot write to {self._folder}: {problem}")
+    def _claim(self, room: int) -> bool:
+        """Returns whether the file grew."""
+        if self._end + room <= self._allocated or not hasattr(os, "posix_fallocate"):
+            return False
+        for size in (self._end + room + HEADROOM_FOR_PUTS, self._end + room):
+            try:
+                os.posix_fallocate(self._fd, self._allocated, size - self._allocated)
+                self._allocated = size
+                return True
+            except OSError as error:
+                problem = error.strerror
+        raise OutOfSpace(f"cannot write to {self._folder}: {problem}")
 
     def append(self, facts: list[Fact]) -> None:
         data = record(_encode(facts))
@@ -160,7 +156,7 @@ class Journal:
     def compact(self) -> None:
         """The rename is the moment of change: before it the old pair counts, after it the new."""
         image, following, fd = self._snapshot(), self._generation + 1, -1
-        draft = self._folder / "snapshot.draft"
+        draft, self._snapshot_bytes = self._folder / "snapshot.draft", len(image)
         try:
             fd = os.open(self._path("journal", following), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -177,7 +173,7 @@ class Journal:
         else:
             os.close(self._fd)
             self._fd, self._generation, self._end, self._allocated = fd, following, 0, 0
-            self._limit, self._squeeze_from = max(COMPACT_FROM_BYTES, 2 * len(image)), HEADROOM
+            self._limit = max(COMPACT_FROM_BYTES, 2 * len(image))
         with suppress(OSError, OutOfSpace):  # out of descriptors or disk; the next compaction or start tidies up
             sync_folder(self._folder)
             self._remove_others()

@@ -215,6 +215,8 @@ class StoreNode:
         try:
             delivery = self.deliver(connection, spans)
         except Missing:
+            if not self._shared:
+                return answer(Gone())
             delivery = None
         if delivery is not None:
             return answer(*delivery)
