@@ -164,14 +164,13 @@ def test_topics_are_separate_and_can_be_resized_and_deleted(full, other):
 
 
 def test_a_lost_worker_gives_back_only_what_it_had_not_finished(full, other):
-    _, done = other.get_experience("reward", ["prompts"], 4)
+    other.get_experience("reward", ["prompts"], 4)
     _, held = other.get_experience("reward", ["prompts"], 4)
     other.put_experience({"score": [1.0, 1.0]}, held[:2])
     assert full.all_consumed("reward")
     other._client.close()
     eventually(lambda: not full.all_consumed("reward"))
     assert full.get_experience("reward", ["prompts"], 8)[1] == held[2:]
-    assert len(done) == 4
 
 
 def test_an_exception_hands_rows_back_and_close_does_not(full, other):

@@ -47,10 +47,10 @@ def test_ends_meet_by_their_names_alone(shared_service, name, monkeypatch):
 def test_one_pusher_feeds_whichever_puller_asks_until_the_end(client, name, pusher):
     def drain(_):
         messages = []
-        with headrace.connect(client.address) as own, Puller(name, "trial", client=own) as puller:
-            with pytest.raises(EndOfStream):
-                while True:
-                    messages.append(puller.pull())
+        own = headrace.connect(client.address)
+        with own, Puller(name, "trial", client=own) as puller, pytest.raises(EndOfStream):
+            while True:
+                messages.append(puller.pull())
         return messages
 
     with multiprocessing.pool.ThreadPool(3) as pool:

@@ -159,7 +159,7 @@ class PullerStreamDataset(_Receiver):
             except BaseException as error:
                 # The culprit stays leased until `close`: it is not lost, and it does not block the others.
                 culprits = [position] if isinstance(error, Exception) else []
-                self._undecoded.append(batch)
+                self._undecoded.append(batch.select(culprits))
                 batch.select([other for other in range(len(batch)) if other not in culprits]).release()
                 raise
         self._given = batch

@@ -35,7 +35,7 @@ def to_cells(batch: Mapping[str, Any], unpad: bool = True) -> Cells:
 def _column(name: str, values: Any) -> list[torch.Tensor]:
     try:
         rows = values.unbind() if isinstance(values, torch.Tensor) else values
-        return [torch.atleast_1d(torch.as_tensor(row)) for row in rows]
+        return [cell if cell.ndim else cell[None] for cell in map(torch.as_tensor, rows)]
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         raise InvalidType(f"column `{name}` must hold a tensor for each row: {error}") from None
 
