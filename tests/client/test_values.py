@@ -93,7 +93,7 @@ def test_a_result_outlives_its_rows_and_its_client(part, another_client, width, 
 
 
 def test_a_zero_copy_result_outlives_the_service():
-    with headrace.connect() as client:
+    with headrace.serve() as service, headrace.connect(service.address) as client:
         part = client.partition("train")
         result = part.get(part.put({"x": np.ones((4, LARGE))}), zero_copy=True, numpy=True)["x"]
     assert result.sum() == 4 * LARGE
