@@ -139,3 +139,15 @@ def test_it_reads_in_steps_while_rows_go(cli, client, name, monkeypatch, tmp_pat
     file = pq.ParquetFile(tmp_path / "out.parquet")
     assert [cell[0] for cell in file.read()["x"].to_pylist()] == [0, 1000, 3000, 4000, 5000]
     assert max(asked) == 2 and file.num_row_groups > 1
+
+
+def test_a_checkpoint_that_is_saved_over_is_not_misread(serve, tmp_path):
+    with headrace.connect(serve().address) as client:
+        rows = client.partition("train").put({"x": np.arange(2)})
+        client.save(tmp_path / "saved")
+        source = sources.Checkpoint(tmp_path / "saved", unpickle=False)
+        assert source.read("train", "x", rows[:1], partial=False).tolist() == [0]
+        client.partition("train").update(rows, {"x": np.array([7, 8])})
+        client.save(tmp_path / "saved")
+    with pytest.raises(headrace.CorruptData):
+        source.read("train", "x", rows[1:], partial=False)

@@ -70,6 +70,7 @@ def test_a_port_in_use_is_one_line(start):
     assert (process.returncode, out) == (1, "") and "cannot serve metrics" in line
 
 
+@pytest.mark.slow
 def test_a_sampler_is_imported_only_by_its_own_process(start, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os, pathlib\n"

@@ -119,6 +119,15 @@ def test_the_rule(stretches, ready, expected):
     assert judge(stretches, **ready).bottleneck.task == expected
 
 
+def test_a_young_partitions_rate_is_over_its_own_life():
+    events = [Event(0, "put", "old", [], 5), Event(8, "put", "new", [], 6), Event(9, "finished", "new", [], 4, "t")]
+    partitions = {name: PartitionStatus(name=name) for name in ("old", "new")}
+    status = ServiceStatus(time=10, uptime_seconds=10, clients=0, waiting_puts=0, partitions=partitions, stores=[])
+    activity = measure(status, events, [], 60)
+    assert [(rates.put, rates.finished) for rates in activity.rows_per_second.values()] == [(0.5, {}), (3, {"t": 2})]
+    assert activity.stages["t"].rows_per_second == 0.4
+
+
 def test_top_in_a_terminal(start, client, name):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 2000, 120, 0, 0))

@@ -52,6 +52,7 @@ def work(train, count):
         train.take("reward", [], 1, numpy=True).commit()
 
 
+@pytest.mark.slow
 def test_following_ends_with_the_service(start, serve, tmp_path):
     service = serve()
     with headrace.connect(service.address) as client:

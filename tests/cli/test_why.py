@@ -92,6 +92,8 @@ def test_near_names(explained, cli, client):
     assert "nothing has written yet (did you mean `reward`?)" in explained(train, "update", "rewrad", 2)
     assert "(did you mean `spelling`?)" in explained(client.partition("speling"), "update", "reward", 2)
     assert "(did you mean `update`?)" in cli("why", "spelling", "updat", code=1).err
+    client.partition("epoch_14").put({"reward": np.ones(2)})
+    assert "did you mean" not in explained(client.partition("epoch_15"), "update", "reward", 2)
 
 
 def test_a_long_wait_is_logged_once(serve, background, caplog):

@@ -12,6 +12,7 @@ from headrace.cli.text import many
 from headrace.client.timeline import Span, spans
 from headrace.protocol.status import Event, ServiceStatus
 
+MIN_AGE_SECONDS = 1.0
 STARVED_SHARE = 0.25  # of the time with every worker waiting, from which the input is what limits the pipeline
 
 
@@ -53,13 +54,16 @@ def measure(status: ServiceStatus, events: Sequence[Event], ongoing: Sequence[Ev
             stages[name].to_do += task.waiting + task.ready + task.leased
             stages[name].ready += task.ready
     rates = {name: Rates() for name in status.partitions}
+    first_seen = {event.partition: event.time for event in reversed(events)}
     for event in recent:
-        rate, known = (event.count or len(event.rows)) / seconds, rates.get(event.partition) or Rates()
+        rows, known = event.count or len(event.rows), rates.get(event.partition) or Rates()
+        # A partition that was made for this step is measured over its own life.
+        age = min(seconds, max(status.time - first_seen[event.partition], MIN_AGE_SECONDS))
         if event.what in ("put", "emitted"):
-            known.put += rate
+            known.put += rows / age
         elif event.what == "finished":
-            known.finished[event.task] = known.finished.get(event.task, 0.0) + rate
-            stages[event.task].rows_per_second += rate
+            known.finished[event.task] = known.finished.get(event.task, 0.0) + rows / age
+            stages[event.task].rows_per_second += rows / seconds
     clock = _Clock(spans([*recent, *ongoing]), start)
     for name, workers in clock.workers.items():
         stages[name].workers, stages[name].busy = workers, clock.busy[name] / (clock.seconds or 1)

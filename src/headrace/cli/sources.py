@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -49,7 +50,7 @@ class Checkpoint:
     def __init__(self, path: Path, unpickle: bool) -> None:
         self.unpickle = unpickle
         self._folder, self._files = checkpoint._read_manifest(path)
-        self._checked: set[int] = set()
+        self._checked: set[tuple[int, int, int]] = set()
         self._state = State()
         restoring.restore(self._state, restoring.decode(checkpoint._read(self._folder, self._files[0])))
 
@@ -69,11 +70,16 @@ class Checkpoint:
         return decode(plan.fields, [buffer], ReadOptions(numpy=True, allow_pickle=self.unpickle))[field]
 
     def _read_into(self, view: memoryview, pack: int, offset: int) -> None:
-        if pack not in self._checked:
-            checkpoint._read(self._folder, self._files[pack])
-            self._checked.add(pack)
         path = self._folder / self._files[pack].name
-        with path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(view) != len(view):
-                raise CorruptData(f"{path} changed during the export")
+        try:
+            with path.open("rb") as file:
+                stat = os.fstat(file.fileno())
+                # A run that is still going may save to this folder again, and then the checksum no longer matches.
+                if (identity := (pack, stat.st_ino, stat.st_mtime_ns)) not in self._checked:
+                    checkpoint._read(self._folder, self._files[pack])
+                    self._checked.add(identity)
+                file.seek(offset)
+                if file.readinto(view) != len(view):
+                    raise CorruptData(f"{path} is shorter than its rows need")
+        except OSError as error:
+            raise CorruptData(f"{path} cannot be read: {error.strerror}") from None

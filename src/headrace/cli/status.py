@@ -6,7 +6,7 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -20,9 +20,20 @@ from headrace.protocol.replies import Events, Report
 from headrace.protocol.status import Event, PartitionStatus, ServiceStatus, StoreStatus
 from headrace.settings import format_bytes
 
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
 MAX_EVENTS = 20_000  # kept by `top`, so that a refresh stays quick however fast the pipeline runs
 
-Window = Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="How far back rates and busy shares look.")]
+
+def _seconds(value: float) -> float:
+    if not 0.1 <= value <= 86400:
+        raise typer.BadParameter("expected from 0.1 to 86400 seconds")
+    return value
+
+
+Window = Annotated[float, typer.Option(callback=_seconds, metavar="SECONDS", help="How far back rates look.")]
 
 
 def status(
@@ -50,12 +61,11 @@ def top(
     address: Address = None,
     secret_file: SecretFile = None,
     window: Window = 30,
-    interval: Annotated[float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="Time between refreshes.")] = 1,
+    interval: Annotated[float, typer.Option(callback=_seconds, metavar="SECONDS", help="Time between refreshes.")] = 1,
 ) -> None:
     """Show the status live, until Ctrl-C."""
     from rich.console import Console
     from rich.live import Live
-    from rich.text import Text
 
     with Observer(address, secret_file) as observer, suppress(KeyboardInterrupt):
         if not sys.stdout.isatty():
@@ -63,16 +73,24 @@ def top(
         reader, console = _Reader(observer, window), Console()
         with Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
-                screen: list[Text] = []
-                for line in _describe(observer.options.address, *reader.read()):
-                    text = Text(line, "bold" if line.startswith(_HEADINGS) else "")
-                    # A table's line is cut, since wrapping would break its columns.
-                    screen += [text] if "  " in line.strip() else text.wrap(console, console.width)
-                if len(screen) > console.height:
-                    hidden = many(len(screen) - console.height + 1, "more line")
-                    screen[console.height - 1 :] = [Text(f"{hidden}: see `headrace status`", "dim")]
-                live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(screen), refresh=True)
+                live.update(_fit(_describe(observer.options.address, *reader.read()), console), refresh=True)
                 time.sleep(interval)
+
+
+def _fit(lines: list[str], console: Console) -> Text:
+    """Sentences are wrapped. A table's lines are cut, since wrapping would break its columns."""
+    from rich.text import Text
+
+    screen: list[Text] = []
+    for line in lines:
+        body = line.lstrip()
+        indent, text = Text(line[: -len(body)]), Text(body, "bold" if line.startswith(_HEADINGS) else "")
+        parts = [text] if "  " in body else text.wrap(console, max(console.width - len(indent), 1))
+        screen += [indent + part for part in parts]
+        if len(screen) > console.height:
+            screen[console.height - 1 :] = [Text("`headrace status` prints the rest", "dim")]
+            break
+    return Text("\n", no_wrap=True, overflow="ellipsis").join(screen)
 
 
 class _Reader:

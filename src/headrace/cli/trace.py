@@ -22,6 +22,7 @@ from headrace.protocol.replies import Events
 from headrace.protocol.status import Event
 
 READ_SECONDS = 0.25  # between reads of the history
+_LEDGER = 1  # its process id in the trace; 0 would be the idle task
 _MOMENTS = ("advanced", "cleared", "dropped", "regenerated", "set aside")
 
 
@@ -79,7 +80,7 @@ class _Timeline:
         self._lanes: dict[tuple[str, str], list[int]] = {}  # the threads of each worker and task
         self._free_from: list[int] = []  # of each thread
         file.write(b'{"displayTimeUnit": "ms", "traceEvents": [\n')
-        file.write(msgspec.json.encode({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "ledger"}}))
+        file.write(msgspec.json.encode({"ph": "M", "name": "process_name", "pid": _LEDGER, "args": {"name": "ledger"}}))
 
     def add(self, events: list[Event]) -> None:
         self._write(record for span in spans(events) for record in self._slice(span))
@@ -89,8 +90,8 @@ class _Timeline:
                 "s": "p",
                 "name": f"{event.what} {event.detail}".strip(),
                 "ts": _microseconds(event.time),
-                "pid": 0,
-                "tid": 0,
+                "pid": _LEDGER,
+                "tid": _LEDGER,
                 "args": {"partition": event.partition, "rows": event.count},
             }
             for event in events
@@ -105,8 +106,8 @@ class _Timeline:
 
     def _slice(self, span: Span) -> Iterable[dict[str, Any]]:
         if span.worker not in self.workers:
-            self.workers[span.worker] = len(self.workers) + 1
-            yield {"ph": "M", "name": "process_name", "pid": len(self.workers), "args": {"name": span.worker}}
+            pid = self.workers[span.worker] = _LEDGER + 1 + len(self.workers)
+            yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": span.worker}}
         pid, began, ended = self.workers[span.worker], _microseconds(span.began), _microseconds(span.ended)
         # Perfetto discards slices that overlap on one thread, as those of a worker that prefetches would.
         lanes = self._lanes.setdefault((span.worker, span.task), [])
