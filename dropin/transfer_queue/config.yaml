@@ -20,7 +20,15 @@ backend:
       path: null
       threshold_bytes: 1048576
       glibc_mmap_threshold_bytes: 1048576
-  MooncakeStore: {}
+  MooncakeStore:
+    auto_init: true
+    metadata_server: localhost:50050
+    master_server_address: localhost:50051
+    local_hostname: ""
+    protocol: tcp
+    global_segment_size: 4294967296
+    local_buffer_size: 1073741824
+    device_name: ""
   Yuanrong: {}
   RayStore: null
   Headrace: {}  # any settings of `headrace.serve`

@@ -14,6 +14,7 @@ from headrace.compat.transfer_queue import samplers
 from headrace.compat.transfer_queue.address import SAMPLER, Rules, ServerInfo
 from headrace.compat.transfer_queue.hosting import Hosted
 from headrace.errors import InvalidArgument, InvalidType
+from headrace.settings import GIB, MIB
 
 OLDER_BACKEND = "AsyncSimpleStorageManager"  # the name that callers of 0.1.5 give, who expect dense results
 DEFAULTS: dict[str, Any] = {
@@ -33,7 +34,16 @@ DEFAULTS: dict[str, Any] = {
                 "glibc_mmap_threshold_bytes": 1048576,
             },
         },
-        "MooncakeStore": {},
+        "MooncakeStore": {
+            "auto_init": True,
+            "metadata_server": "localhost:50050",
+            "master_server_address": "localhost:50051",
+            "local_hostname": "",
+            "protocol": "tcp",
+            "global_segment_size": 4 * GIB,
+            "local_buffer_size": 1 * GIB,
+            "device_name": "",
+        },
         "Yuanrong": {},
         "RayStore": None,
         "Headrace": {},
@@ -105,20 +115,23 @@ def launch_for(plain: Mapping[str, Any]) -> Launch:
         group_tag, dp_size = getattr(sampler, "group_tag", None), getattr(sampler, "dp_size", 1)
         rules = replace(rules, group_size=int(sampler.n_samples_per_prompt), group_tag=group_tag, dp_size=int(dp_size))
     hosted = {SAMPLER: Hosted(sampler)} if rules.has_sampler_process else {}
-    return Launch(rules, hosted, settings, backend["SimpleStorage"]["required_node_resource"])
+    resource = None if "mooncake" in settings else backend["SimpleStorage"]["required_node_resource"]
+    return Launch(rules, hosted, settings, resource)
 
 
 def require_backend(name: str) -> None:
-    if name not in ("SimpleStorage", OLDER_BACKEND):
+    if name not in ("SimpleStorage", "MooncakeStore", OLDER_BACKEND):
         raise InvalidArgument(
-            f"Headrace has no storage backend {name!r}. Set backend.storage_backend to 'SimpleStorage': it uses shared "
-            "memory on one host and TCP between hosts, and its ssd_offload block spills to disk"
+            f"Headrace has no storage backend {name!r}. Set backend.storage_backend to 'SimpleStorage', which uses "
+            "shared memory on one host and TCP between hosts, or to 'MooncakeStore' for RDMA"
         )
 
 
 def backend_settings(backend: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `serve` for a config's `backend` block."""
     require_backend(backend["storage_backend"])
+    if backend["storage_backend"] == "MooncakeStore":
+        return {"mooncake": _mooncake(backend["MooncakeStore"]), **backend["Headrace"]}
     storage, settings = backend["SimpleStorage"], dict[str, Any]()
     units, rows, offload = _units(storage), storage["total_storage_size"], storage["ssd_offload"]
     if rows is not None:
@@ -128,6 +141,26 @@ def backend_settings(backend: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidArgument("backend.SimpleStorage.ssd_offload is enabled, so it needs a path")
         settings["spill_dir"] = offload["path"]
     return settings | dict(backend["Headrace"])
+
+
+def _mooncake(block: Mapping[str, Any]) -> dict[str, Any]:
+    if (block.get("offload") or {}).get("enabled"):
+        raise InvalidArgument(
+            "Headrace does not set up Mooncake's offload. To spill to disk, use SimpleStorage with ssd_offload"
+        )
+    metadata = "P2PHANDSHAKE" if block["auto_init"] else block["metadata_server"]
+    return {
+        "master": block["master_server_address"],
+        "start_master": block["auto_init"],
+        "metadata_server": metadata
+        if metadata == "P2PHANDSHAKE" or "://" in metadata
+        else f"http://{metadata}/metadata",
+        "hostname": None if block["local_hostname"] in ("", "localhost") else block["local_hostname"],
+        "protocol": block["protocol"],
+        "devices": block["device_name"] or "",
+        "segment_bytes": block["global_segment_size"],
+        "buffer_bytes": max(block["local_buffer_size"], 16 * MIB),
+    }
 
 
 def _units(storage: Mapping[str, Any]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from headrace.compat.transfer_queue.hosting import PartitionView
 from headrace.compat.transfer_queue.pieces import chunk_ranges
 from headrace.errors import InvalidArgument
 from headrace.scheduling.balance import balance
@@ -66,8 +67,10 @@ class BaseSampler(ABC):
         self, partition_id: str, task_name: str, sampling_config: Mapping[str, Any] | None = None
     ) -> bool:
         config = sampling_config or {}
-        batches = self._states.get(partition_id, {}).get(task_name, {}).get(config.get("dp_rank"), ())
-        return config.get("dp_rank") is not None and config.get("batch_index") in batches
+        found: Any = self._states
+        for key in (partition_id, task_name, config.get("dp_rank"), config.get("batch_index")):
+            found = found.get(key) if isinstance(found, Mapping) else None  # subclasses keep anything in here
+        return config.get("dp_rank") is not None and found is not None
 
     def clear_cache(self, partition_id: str) -> None:
         self._states.pop(partition_id, None)
@@ -82,7 +85,7 @@ class BaseSampler(ABC):
         """The rows of an earlier answer that have not been cleared since."""
         cached = self._states.get(partition_id, {}).get(task_name, {}).get(dp_rank, {}).get(batch_index, [])
         rows = list(cached[0] if isinstance(cached, tuple) else cached)
-        return partition.present(rows) if rows and hasattr(partition, "present") else rows
+        return partition.present(rows) if rows and isinstance(partition, PartitionView) else rows
 
     def _remember(self, partition_id: str, task_name: str, dp_rank: Any, batch_index: Any, answer: Any) -> None:
         ranks = self._states.setdefault(partition_id, {}).setdefault(task_name, {})
@@ -153,7 +156,7 @@ class GRPOGroupNSampler(BaseSampler):
 
     def _complete_groups(self, rows: Sequence[int], partition: Any) -> list[list[int]]:
         size, groups = self.n_samples_per_prompt, dict[Any, list[int]]()
-        if size > 1 and hasattr(partition, "get_groups"):
+        if size > 1 and isinstance(partition, PartitionView):
             for row, name in partition.get_groups(sorted(rows)).items():
                 groups.setdefault(name, []).append(row)
         else:  # called with indexes alone, so runs are all there is to go by
@@ -246,7 +249,7 @@ class StreamingTokenBudgetSampler(GRPOGroupNSampler):
         for queue in queues:
             for row in queue.keys() - offered:
                 del queue[row]
-        final = getattr(partition, "final", False)
+        final = isinstance(partition, PartitionView) and partition.final
         own, free = queues[dp_rank], offered.difference(*queues)
         if sum(own.values()) < budget:
             self._top_up(queues, own, budget, sorted(free), partition, final)

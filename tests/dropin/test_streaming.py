@@ -1,0 +1,87 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+import transfer_queue as tq
+from tensordict import NonTensorStack
+from transfer_queue.dataloader.streaming_dataset import chunk_batch_fn, default_fetch_batch_fn
+
+from tests.dropin.helpers import batch, jagged, numbered, rows
+
+
+def dataset_of(conf, **more):
+    arguments = {"batch_size": 4, "micro_batch_size": 2, "data_fields": ["x"], "partition_id": "p", "task_name": "t"}
+    return tq.StreamingDataset(conf, **{**arguments, "dp_rank": 0, "should_check_consumption_status": True, **more})
+
+
+def served(loader, most=None):
+    return [data["x"].tolist() for data, _ in islice(loader, most)]
+
+
+def test_a_loader_resumes_replays_and_steps(start):
+    client = start(sampler="RankAwareSampler")
+    client.put(numbered(8), partition_id="p")
+    client.put(numbered(5), partition_id="next", is_last=True)
+    loader, everything = tq.StreamingDataLoader(dataset_of(start.conf)), [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert served(loader, 2) + served(loader) == everything and len(loader.get_buffer()) == 2
+    loader.reset()
+    assert served(loader) == everything
+    assert served(dataset_of(start.conf)) == everything  # a peer that starts late
+    loader.step("next")
+    assert served(loader) == [[0, 1], [2, 3], [4]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
+@pytest.mark.parametrize("sampler", ["RankAwareSampler", "SequentialSampler"])
+def test_workers_yield_each_row_once(start, sampler):
+    start(sampler=sampler).put(numbered(16), partition_id="p")
+    items = list(tq.StreamingDataLoader(dataset_of(start.conf), num_workers=2))
+    assert all(data["x"].tolist() == meta.global_indexes for data, meta in items)
+    assert sorted(row for _, meta in items for row in meta.global_indexes) == list(range(16))
+
+
+def test_a_put_ends_the_pause_after_an_empty_fetch(start, monkeypatch):
+    monkeypatch.setenv("TQ_STREAMING_DATASET_EMPTY_BATCH_SLEEP_INTERVAL", "3600")
+    client, calls, idle = start(), [], threading.Event()
+
+    def fetch(**arguments):
+        data, meta = default_fetch_batch_fn(**arguments)
+        calls.append(arguments["batch_index"])
+        if len(calls) > 1:
+            idle.set()
+        return data.to_dict() if meta else None, meta
+
+    def process(data, meta, micro_batch_size):
+        return [(data, micro_batch_size)]
+
+    dataset = dataset_of(
+        start.conf, should_check_consumption_status=False, fetch_batch_fn=fetch, process_batch_fn=process
+    )
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(served, dataset, 1)
+        idle.wait()
+        client.put(numbered(4), partition_id="p")
+        assert waiting.result() == [[0, 1, 2, 3]] and calls == [0, 0, 0]
+
+
+def test_data_and_metadata_are_cut_alike():
+    data = batch(ids=jagged(*range(10)), text=NonTensorStack(*"abcdefghij"))
+    meta = tq.BatchMeta(range(10), ["p"] * 10)
+    pieces = chunk_batch_fn(data, meta, 4)
+    assert [(len(part), part_meta.size) for part, part_meta in pieces] == [(4, 4), (4, 4), (2, 2)]
+    last, last_meta = pieces[-1]
+    assert (list(map(len, rows(last["ids"]))), list(last["text"]), last_meta.global_indexes) == (
+        [8, 9],
+        ["i", "j"],
+        [8, 9],
+    )
+    for error, arguments in [(TypeError, ({}, meta)), (ValueError, (data, meta, 0)), (ValueError, (data, meta, 11))]:
+        with pytest.raises(error):
+            chunk_batch_fn(*arguments)
+
+
+@pytest.mark.parametrize("wrong", [{"micro_batch_size": 0}, {"data_fields": []}, {"dp_rank": -1}])
+def test_bad_arguments_are_refused_before_connecting(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        dataset_of(None, **wrong)
