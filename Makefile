@@ -32,7 +32,7 @@ lint: $(STAMP)
 	$(BIN)/lint-imports
 
 # torch goes in first, by its exact version, so that pip takes a CPU build where one is on offer.
-$(STAMP): pyproject.toml constraints.txt
+$(STAMP): pyproject.toml dropin/pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt $(TORCH)
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]' -e ./dropin

@@ -194,7 +194,7 @@ class Ledger:
         """After a replay: clients and stores have `host_timeout` to come back."""
         state = self.state
         state.now, state.blobs.garbage = now, {}
-        state.history.clear()
+        state.forget_history()
         state.noted, state.totals = 0, Totals()
         state.touched.clear()
         for session in state.sessions:

@@ -17,6 +17,7 @@ from headrace.ledger.totals import Totals
 from headrace.protocol.status import Event
 
 HISTORY_EVENTS = 20_000
+HISTORY_IDS = 500_000  # so that large batches make the history shorter, not larger
 
 
 class State:
@@ -30,7 +31,8 @@ class State:
         self.timers = Timers()
         self.next_row = 0
         self.next_serial = 1  # leases and instances of partitions
-        self.history: deque[Event] = deque(maxlen=HISTORY_EVENTS)
+        self.history: deque[Event] = deque()
+        self._history_ids = 0
         self.noted = 0  # events, those that the history has forgotten included
         self.totals = Totals()
         self.recorded: list[facts.Fact] = []  # since whoever runs the ledger last took them
@@ -60,7 +62,15 @@ class State:
 
     def remember(self, event: Event) -> None:
         self.noted += 1
-        self.history.append(event)
+        history = self.history
+        history.append(event)
+        self._history_ids += len(event.rows)
+        while len(history) > HISTORY_EVENTS or (self._history_ids > HISTORY_IDS and len(history) > 1):
+            self._history_ids -= len(history.popleft().rows)
+
+    def forget_history(self) -> None:
+        self.history.clear()
+        self._history_ids = 0
 
     def worker(self, session: int) -> str:
         known = self.sessions.get(session)
