@@ -99,7 +99,7 @@ def measure(workload, count):
     gc.collect()
     tracemalloc.start()
     driver = workload(count)
-    driver.ledger.state.history.clear()
+    driver.ledger.state.forget_history()
     nbytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return min(times), nbytes
