@@ -102,7 +102,7 @@ def test_with_a_state_folder_whatever_is_killed_comes_back(ray_nodes, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", ["process", "supervisor"])
-def test_without_a_state_folder_a_store_is_replaced_and_a_ledger_is_mourned(ray_nodes, victim):  # noqa: F811
+def test_without_a_state_folder_a_store_is_replaced_and_a_dead_ledger_is_an_error(ray_nodes, victim):  # noqa: F811
     which, head = ["supervisor", "process"].index(victim), ray_nodes.head.node_id
     with cluster.start(), headrace.connect() as client:
         rows, old = client.partition("rows"), by_node(client)[head]
@@ -187,6 +187,25 @@ def test_a_node_that_joins_gets_a_store_and_one_that_dies_loses_nothing(ray_node
             ray_nodes.remove_node(node)
         eventually(lambda: list(by_node(client)) == [ray_nodes.second.node_id])
         assert read_all(rows) == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_service_whose_ledger_lost_its_node_resumes_on_another(ray_nodes, tmp_path):  # noqa: F811
+    settings = {"state_dir": tmp_path, "replicas": 2}
+    node = ray_nodes.add_node(resources={"third": 1})
+    try:
+
+        @ray.remote(resources={"third": 1})
+        def start_there():
+            cluster.start(detached=True, **settings)
+            headrace.connect().partition("rows").put(values([0, 1]))
+
+        ray.get(start_there.remote())
+    finally:
+        ray_nodes.remove_node(node)
+    assert cluster.find() is None
+    with cluster.start(**settings), headrace.connect() as client:
+        assert read_all(client.partition("rows")) == [0, 1]
 
 
 @pytest.mark.slow

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.errors import Error, InvalidArgument, Unavailable
+from headrace.errors import Error, InvalidArgument, Timeout, Unavailable
+
+log = logging.getLogger("headrace")
 
 NAMESPACE = "headrace"  # not the job's own, so that any job of the Ray cluster finds the service
 DEFAULT_NAME = "headrace"
+START_SECONDS = 600.0
 STOP_SECONDS = 60.0
 
 
@@ -64,7 +68,8 @@ class Cluster:
         if actor is not None and (ray := running_ray()) is not None:
             with suppress(ray.exceptions.RayError):
                 ray.get(actor.stop.remote(), timeout=STOP_SECONDS)
-            ray.kill(actor)
+            with suppress(ray.exceptions.RayError):  # the handle may be of an earlier Ray session
+                ray.kill(actor)
 
     def __enter__(self) -> Cluster:
         return self
@@ -85,6 +90,14 @@ def check_name(name: str) -> None:
         raise InvalidArgument(f"name must be a string that is not empty, not {name!r}")
 
 
+def ask(ray: Any, name: str, actor: Any) -> Endpoint | Error | None:
+    try:
+        answer: Endpoint | Error | None = ray.get(actor.endpoint.remote(), timeout=START_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise Timeout(f"the Ray actor of the service `{name}` did not answer in {START_SECONDS:g} s") from None
+    return answer
+
+
 def find(name: str = DEFAULT_NAME) -> Cluster | None:
     """The service of that name in the current Ray cluster. Waits for one that is starting; raises for one that died."""
     check_name(name)
@@ -92,7 +105,7 @@ def find(name: str = DEFAULT_NAME) -> Cluster | None:
         return _known.get(name) if _forked_from_ray else None
     try:
         actor = ray.get_actor(name, namespace=NAMESPACE)
-        answer = ray.get(actor.endpoint.remote())
+        answer = ask(ray, name, actor)
     except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
         return None
     if isinstance(answer, Error):
@@ -106,6 +119,8 @@ def find_default() -> Cluster | None:
         raise Unavailable(
             "a forked process cannot ask Ray for the service: connect before forking, or pass the address"
         )
+    if found is None and (ray := running_ray()) and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+        log.warning("this Ray cluster has no service, so this task gets a private one; see headrace.cluster.start")
     return found
 
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, check_name, running_ray
+from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, ask, check_name, running_ray
 from headrace.errors import Error, InvalidArgument, InvalidType, Unavailable
 from headrace.settings import SECRET_VARIABLE, parse_settings
 
@@ -43,7 +43,7 @@ def start(
     for _ in range(ATTEMPTS):
         try:
             actor = supervisor.remote(plan)
-            answer = ray.get(actor.endpoint.remote())
+            answer = ask(ray, name, actor)
         except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             problem = error
             continue

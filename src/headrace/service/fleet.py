@@ -13,7 +13,7 @@ from headrace.protocol.replies import Done, Failed, Gone, Reply, Usage
 from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
 from headrace.service.node import StoreNode
-from headrace.service.peer import Peer
+from headrace.service.peer import LINK_LOST, Peer
 
 log = logging.getLogger("headrace")
 
@@ -85,7 +85,7 @@ class Fleet:
             self._count_copies(writes)
             return Done()
         self.abandon(writes)
-        refusals = (reply for reply in replies.values() if isinstance(reply, Failed) and reply.kind != "Unavailable")
+        refusals = (reply for reply in replies.values() if isinstance(reply, Failed) and reply is not LINK_LOST)
         return next(refusals, Gone())
 
     def _count_copies(self, writes: list[Write]) -> None:

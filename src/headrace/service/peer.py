@@ -22,6 +22,7 @@ from headrace.service.connection import Connection
 from headrace.settings import GIB, split_address
 
 REQUEST, RESPONSE = 1, 0  # in a frame's slot
+LINK_LOST = Failed.of(Unavailable("the connection between ledger and store was lost"))
 _decode_reply = msgspec.msgpack.Decoder(AnyReply | Surveyed).decode
 _decode_order = msgspec.msgpack.Decoder(StoreOrder).decode
 
@@ -58,7 +59,7 @@ class Peer:
         calls, self._calls = self._calls, {}
         for future in calls.values():
             if not future.done():
-                future.set_result(Failed.of(Unavailable("the connection between ledger and store was lost")))
+                future.set_result(LINK_LOST)
 
 
 async def dial(address: str, secret: str | None) -> tuple[socket.socket, Welcome, str]:
