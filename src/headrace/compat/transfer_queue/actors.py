@@ -151,6 +151,6 @@ def start(plain: dict[str, Any]) -> tuple[Running, Any]:
 
 def _stop(actor: Any) -> None:
     if ray.is_initialized():
-        with suppress(RayError):  # it may have been killed, or belong to a Ray session that is over
+        with suppress(RayError, ValueError):  # it may have been killed, or belong to a Ray session that is over
             ray.get(actor.stop.remote(), timeout=STOP_SECONDS)
             ray.kill(actor)

@@ -176,7 +176,7 @@ def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | No
     if select_fields is None:
         return _kv_batch_get(meta.keys, meta.partition_id, meta.fields)
     selected = list(names(select_fields, "select_fields"))
-    if meta.fields is not None and (outside := sorted(set(selected).difference(meta.fields))):
+    if outside := sorted(set(selected).difference(meta.fields or ())):
         raise InvalidArgument(f"select_fields {outside} not found in the metadata's fields, {meta.fields}")
     return _kv_batch_get(meta.keys, meta.partition_id, selected)
 

@@ -46,6 +46,7 @@ def meta_of(partition: str, table: Table, fields: tuple[str, ...] | None = None)
     """With these of its fields, or with those that are ready on every row."""
     described: dict[str, Described] = {cells.name: cells for cells in table.shapes}
     if fields is None:
+        described = described if table.rows else {**table.fields}
         return BatchMeta._of(partition, table.rows, described, bool(described), table.tags)
     described = {name: described.get(name) or table.fields[name] for name in fields if name in table.fields}
     meta = BatchMeta._of(partition, table.rows, described, False, table.tags)

@@ -102,7 +102,7 @@ class SequentialSampler(BaseSampler):
 class RankAwareSampler(BaseSampler):
     """The oldest rows, and the same ones again for the same `dp_rank` and `batch_index`."""
 
-    def sample(  # type: ignore[override]
+    def sample(
         self,
         ready_indexes: list[int],
         batch_size: int,

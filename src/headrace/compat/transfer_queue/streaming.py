@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from headrace import columns as codec
+from headrace.client.drivers import Operation
 from headrace.columns import tensordicts
 from headrace.compat.transfer_queue.client import TransferQueueClient
 from headrace.compat.transfer_queue.config import idle_seconds
@@ -53,6 +53,16 @@ def _cut(td: Any, batch_meta: BatchMeta, micro_batch_size: int) -> list[tuple[An
     columns = {name: tensordicts.unwrap(column) for name, column in td.items()}
     parts = [range(count)[start : start + micro_batch_size] for start in range(0, count, micro_batch_size)]
     return [(codec.to_tensordict(codec.select(columns, rows), len(rows)), batch_meta._select(rows)) for rows in parts]
+
+
+@blocking
+def _pause(client: TransferQueueClient, partition: str, changes: int) -> Operation[int]:
+    """Until the partition's count of changes differs from this one, or for the idle interval. Returns the count."""
+    watch = commands.Watch(partition=partition, changed_since=changes, timeout=idle_seconds())
+    try:
+        return (yield from client._session.call(watch, Watched)).changes
+    except Timeout:
+        return changes
 
 
 class StreamingDataset(IterableDataset[Any]):
@@ -127,9 +137,7 @@ class StreamingDataset(IterableDataset[Any]):
                 return True
             if over:
                 return False
-            watch = commands.Watch(partition=self.partition_id, changed_since=changes, timeout=idle_seconds())
-            with suppress(Timeout):
-                changes = blocking(client._session.call)(watch, Watched).changes
+            changes = _pause(client, self.partition_id, changes)
 
     def reset(self) -> None:
         """Rewinds, to serve the buffer again."""
