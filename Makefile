@@ -29,7 +29,7 @@ lint: $(STAMP)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 
 # torch goes in first, by its exact version, so that pip takes a CPU build where one is on offer.
 $(STAMP): pyproject.toml dropin/pyproject.toml constraints.txt

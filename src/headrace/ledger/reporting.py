@@ -34,7 +34,8 @@ def status(waits: Waits, command: commands.Status) -> Report:
 def _partition(waits: Waits, partition: Partition, explained: bool) -> PartitionStatus:
     groups, gate = partition.groups, None
     if partition.settings.gate is not None:
-        gate = GateStatus(running=len(groups.running), accepted=groups.accepted(), capacity=int(groups.capacity()))
+        accepted, capacity = (min(int(count), 2**63 - 1) for count in (groups.accepted(), groups.capacity()))
+        gate = GateStatus(running=len(groups.running), accepted=accepted, capacity=capacity)
     return PartitionStatus(
         name=partition.name,
         rows=len(partition.rows),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter as Tally
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from headrace.ledger.records import SET_ASIDE, Counter, Deal, Dealer, Group, Ori
 from headrace.ledger.state import State, begin_lease, end_lease
 from headrace.protocol.commands import Write
 
+MAX_COUNT = 2**53  # so that sums and later steps stay within 64 bits
 _NO_BYTES = Write([])
 
 
@@ -58,6 +60,10 @@ def load(state: State, saved: image.Image, packs: list[Write], service: int) -> 
     try:
         if saved.sessions or saved.stores or any(task.leases for each in saved.partitions for task in each.tasks):
             raise ValueError("it is a snapshot")
+        if not all(0 <= count < MAX_COUNT for count in _counts(saved)):
+            raise ValueError("a count is out of range")
+        if not all(0 <= v < 2**63 for v in (*saved.counters.values(), *(each.version for each in saved.partitions))):
+            raise ValueError("a version is out of range")
         restore(rehearsal, saved, by_number, shift)
         validate(rehearsal)
     except (AssertionError, LookupError, ValueError, TypeError, ArithmeticError) as error:
@@ -79,6 +85,13 @@ def load(state: State, saved: image.Image, packs: list[Write], service: int) -> 
         partition.instance = instances.get(name, state.next_serial)
         state.next_serial += 1
         state.touch(partition)
+
+
+def _counts(saved: image.Image) -> Iterator[int]:
+    yield from (saved.next_row, saved.next_serial)
+    for each in saved.partitions:
+        yield from (each.rows_put, each.admitted or 0, *each.dropped.values(), *each.dropped_groups.values())
+        yield from (count for task in each.tasks for count in (task.finished, task.handed, *task.uses.values()))
 
 
 class _Builder:

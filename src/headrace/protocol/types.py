@@ -12,7 +12,7 @@ from headrace import settings
 Name = Annotated[str, Meta(min_length=1, max_length=settings.MAX_NAME_CHARS)]
 Key = Annotated[str, Meta(max_length=settings.MAX_NAME_CHARS)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=settings.MAX_FIELDS)]
-Natural = Annotated[int, Meta(ge=0)]
+Natural = Annotated[int, Meta(ge=0, le=2**62)]  # leaves room to count on
 Positive = Annotated[int, Meta(ge=1)]
 RowCount = Annotated[int, Meta(ge=1, le=settings.MAX_ROWS_PER_CALL)]
 Seconds = Annotated[float, Meta(ge=0)]
