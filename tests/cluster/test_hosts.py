@@ -94,6 +94,22 @@ def test_a_silent_host_loses_its_leases_and_its_late_commit_is_refused(processes
 
 
 @pytest.mark.slow
+def test_a_host_that_vanishes_before_it_acknowledges_the_welcome_loses_its_leases(processes):
+    """The kernel sends no keepalive probes while it has bytes to retransmit."""
+    network = Network(processes, 2, "ipv4")
+    head, worker = network.hosts
+    address = start(network, [head], host_timeout=2)
+    head("rows.put(values([0]))")
+    worker("rows.get(list(rows.list()), numpy=True); import fcntl, socket, struct")  # so that all is imported
+    worker(
+        f"rows = headrace.connect({address!r}, secret={SECRET!r}).partition('rows')\n"
+        "batch = rows.take('score', ['n'], 1, numpy=True)\n"
+        "_ = fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16s24x', b'eth0'))"  # link down, before a delayed ACK
+    )
+    assert head("numbers_in(rows.take('score', ['n', 'x'], 1, numpy=True, timeout=20))") == [0]
+
+
+@pytest.mark.slow
 def test_a_cut_shorter_than_the_deadline_costs_nothing(processes):
     network = Network(processes, 2, "ipv4")
     head, worker = network.hosts

@@ -83,7 +83,7 @@ class StoreSupervisor:
             self._problem = error
 
     def _launch(self) -> Service:
-        settings = dict(self._settings, listen=join_address(self._ip, 0))
+        settings: dict[str, Any] = dict(self._settings, listen=join_address(self._ip, 0))
         if "state_dir" in settings:
             settings["state_dir"] = store_folder(Path(settings["state_dir"]), self._node, _live_nodes())
         return serve(**settings)

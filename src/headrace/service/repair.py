@@ -26,7 +26,7 @@ BATCH_BLOBS = 1024
 class Repairs:
     def __init__(self, server: Server, secret: str) -> None:
         self._server, self._fleet, self._ledger = server, server.fleet, server.ledger
-        self._copier = server.node and Copier(server.node, secret)
+        self._copier = None if server.node is None else Copier(server.node, secret)
         self._replicas = self._fleet.replicas = server.ledger.settings.replicas
         self._complaint = ""
 
