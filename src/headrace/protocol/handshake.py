@@ -120,6 +120,9 @@ def tune_tcp(sock: socket.socket, host_timeout: float) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     interval = min(max(1, int(host_timeout / 4)), 32767)
     probes = min(max(1, int(host_timeout / interval) - 1), 127)
-    for option, value in (("TCP_KEEPIDLE", interval), ("TCP_KEEPINTVL", interval), ("TCP_KEEPCNT", probes)):
+    options = {"TCP_KEEPIDLE": interval, "TCP_KEEPINTVL": interval, "TCP_KEEPCNT": probes}
+    # No probe goes out while bytes are unacknowledged, and retransmission alone would last a quarter of an hour.
+    options["TCP_USER_TIMEOUT"] = int(1000 * max(host_timeout, 2))
+    for option, value in options.items():
         if hasattr(socket, option):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
