@@ -9,6 +9,7 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 
 import headrace
+from headrace import cluster
 from tests.dropin.helpers import batch, fetch, jagged, numbered
 from tests.ray_support import ROOT, ray_node  # noqa: F401
 from tests.support import eventually
@@ -49,7 +50,7 @@ def test_one_racing_init_wins_and_the_service_ends_with_its_creator():
 def test_killing_the_controller_resets_the_system_and_a_bad_config_holds_no_name():
     with pytest.raises(ValueError, match="no sampler"):
         tq.init({"controller": {"sampler": "Nope"}})
-    tq.init()
+    assert tq.init({"metrics": {"enabled": True}}).metrics.endpoint == cluster.find().metrics_endpoint is not None
     tq.kv_put("a", "p", tag={})
     ray.kill(controller())
     tq.interface._TQ_CLIENT = tq.interface._TQ_CONTROLLER = None
@@ -61,6 +62,14 @@ def test_killing_the_controller_resets_the_system_and_a_bad_config_holds_no_name
     assert tq.init({"controller": {"sampler": Newest}}) and tq.kv_list() == {}
     tq.get_client().put(numbered(3), partition_id="p")
     assert fetch(tq.get_client(), 2) == [1, 2]
+
+
+def test_a_native_service_is_shared_and_outlives_close():
+    with cluster.start(), headrace.connect() as native:
+        tq.init()
+        tq.kv_put("a", "p", tag={})
+        tq.close()
+        assert native.partition("p").list() == {"a": {}}
 
 
 def test_the_older_api_is_wired_by_hand_and_reads_dense_rows():
@@ -89,8 +98,8 @@ def test_the_older_api_is_wired_by_hand_and_reads_dense_rows():
     ray.util.remove_placement_group(group)
 
 
-def run_example(name, cluster):
-    done = subprocess.run([sys.executable, ROOT / "examples" / name], env=cluster.env, capture_output=True, text=True)
+def run_example(name, node):
+    done = subprocess.run([sys.executable, ROOT / "examples" / name], env=node.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
