@@ -144,6 +144,9 @@ class _Builder:
         firsts = []
         for each in saved.chunks:
             blob = self._blobs[each.blob] if each.blob else self._state.blobs.add(_NO_BYTES)
+            sizes = each.column.sizes
+            if min(each.column.start, *([sizes] if isinstance(sizes, int) else sizes), *each.column.dims, 0) < 0:
+                raise ValueError(f"a chunk of `{field.name}` has a negative size")
             chunk = make_chunk(each.column, each.count, blob, each.version)
             if not 0 < each.count <= POSITION or sum(chunk.span(0, each.count)) > (blob.size or chunk.start):
                 raise ValueError(f"a chunk of `{field.name}` lies outside its blob")
