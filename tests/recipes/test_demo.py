@@ -42,7 +42,8 @@ class Demo:
 
     def run(self, *args):
         out, err = self.start("--json", *args).communicate()
-        assert (self.process.returncode, err) == (0, "")
+        assert self.process.returncode == 0, err
+        assert "Traceback" not in err if "--ray" in args else not err  # Ray logs a line of its own
         eventually(lambda: not self.pids())
         return json.loads(out.splitlines()[-1])
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import headrace
+from headrace.client.timeline import spans
 from headrace.recipes.grpo import driver, plot, stages
 from headrace.recipes.grpo.counting import Counting
 from headrace.recipes.grpo.plan import Partitions, Plan
 from headrace.recipes.grpo.settings import Settings
 from headrace.recipes.grpo.weights import Follower, publish
+from tests.ray_support import ray_node, ray_nodes  # noqa: F401
 
 SMALL = Settings(steps=3, prompts_per_step=2, group_size=2, max_response_tokens=2)
 
@@ -68,3 +70,16 @@ def test_followers_get_the_newest_weights_and_old_ones_are_freed(serve):
         follower.catch_up(2)
     assert (follower.version, len(sizes)) == (3, 1)
     assert all(map(torch.equal, policy.parameters(), follower.policy.parameters()))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("ray_nodes")
+def test_on_two_ray_nodes_it_trains_until_an_actor_dies():
+    with driver.start(Settings(steps=100_000), Plan(), ray=True) as run:
+        assert [next(run.steps).number for _ in range(3)] == [1, 2, 3]
+        assert len(run.client.status().stores) == 2
+        [worker] = {span.worker for span in spans(plot.history(run.client)) if span.task == "reward"}
+        os.kill(int(worker.split()[-1]), signal.SIGKILL)
+        with pytest.raises(headrace.Error, match="reward worker 0 died"):
+            list(run.steps)

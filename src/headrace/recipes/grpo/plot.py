@@ -53,7 +53,7 @@ def save(path: Path, rewards: Sequence[float], events: Sequence[Event]) -> None:
 def _draw_timeline(axes: Any, events: Sequence[Event]) -> None:
     from matplotlib.patches import Patch
 
-    everything = spans(events)
+    everything = [span for span in spans(events) if span.task in TASKS]  # a put that waits has no task
     advances = [event for event in events if event.what == "advanced"]
     # From the middle: the first steps wait for start-up, and in the last ones rollout has nothing left to do.
     advances = advances[max(0, (len(advances) - STEPS_SHOWN) // 2) :][: STEPS_SHOWN + 1]
