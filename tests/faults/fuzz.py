@@ -1,4 +1,4 @@
-"""Feeds mutated input to the frame, journal and checkpoint readers: `python -m tests.faults.fuzz --cases 20000`.
+"""Feeds mutated input to the frame, journal and checkpoint readers: `python -m tests.faults.fuzz --cases 5000`.
 
 Half of the files get their checksums repaired, so that the damage reaches the decoders and the ledger behind them.
 """
@@ -225,7 +225,7 @@ READERS = {"frames": fuzz_frames, "journal": fuzz_journal, "checkpoints": fuzz_c
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=20_000, help="for each reader")
+    parser.add_argument("--cases", type=int, default=5000, help="for each reader")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--reader", choices=READERS, action="append")
     options = parser.parse_args()

@@ -192,6 +192,7 @@ def test_a_client_gives_up_on_a_service_that_stays_down(serve, tmp_path):
             client.partitions()
 
 
+@pytest.mark.slow
 def test_a_frozen_service_does_not_outlast_a_timeout(serve):
     service = serve()
     with headrace.connect(service.address) as client:

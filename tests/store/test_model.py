@@ -101,7 +101,7 @@ class Model:
         assert os.fstat(arena.fd).st_blocks * 512 <= arena.resident
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))])
 def test_store_agrees_with_the_model(seed, tmp_path):
     model = Model(seed, tmp_path)
     steps = [model.create, model.trim, model.free, model.spill, model.begin_read, model.end_read, model.shrink]

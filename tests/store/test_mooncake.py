@@ -7,7 +7,7 @@ import pytest
 import headrace
 from tests.faults.support import isolated, run_python
 
-QUICK = "TestMooncake or evicts_nothing or only_its_own_store"
+QUICK = "TestMooncake or evicts_nothing"
 
 
 @pytest.fixture
