@@ -82,6 +82,9 @@ class RayCluster:
             ray.shutdown()
 
     def close(self):
+        import ray
+
+        ray.shutdown()  # an interrupted run is still connected, and Ray will not stop a node under its driver
         with mock.patch.dict(os.environ, self._variables):  # or it would remove another cluster's address file
             self._cluster.shutdown()
         shutil.rmtree(self._home, ignore_errors=True)
