@@ -172,3 +172,25 @@ def test_a_client_outlives_its_event_loop(shared_service, name):
     asyncio.run(part.put(numbered(2)))
     assert asyncio.run(part.count()) == 2
     asyncio.run(client.close())
+
+
+def test_a_put_cancelled_after_it_was_given_room_gives_the_room_back(serve):
+    service, most = serve(capacity_bytes=2**22), {"x": np.zeros((1, 3 * 2**20), np.uint8)}
+
+    async def main(other):
+        async with headrace.connect_async(service.address) as client:
+            part = await client.partition(other.name)
+            for steps in range(1, 8):
+                other.clear()
+                other.put(most, timeout=10)
+                put = asyncio.ensure_future(part.put(most))
+                while "is full" not in other.why("work"):
+                    await asyncio.sleep(0.01)
+                other.clear()
+                for _ in range(steps):
+                    await asyncio.sleep(0)
+                put.cancel()
+                await asyncio.wait([put])
+
+    with headrace.connect(service.address) as client:
+        asyncio.run(main(client.partition("full", tasks=["work"])))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from headrace import columns as codec
 from headrace.client import memory
-from headrace.client.channel import Broken, Channel, Missed
+from headrace.client.channel import Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
@@ -116,6 +116,7 @@ def send(
     """Runs a command whose writes are those of `values`, in order. New rows wait for room; other writes overdraw."""
     sized = [each for each in values if each is not None and each.write.nbytes]
     adds_rows = isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create)
+    asked_for_room: list[Ticket] = []
 
     def step(ticket: Ticket) -> Operation[Reply]:
         admitted = False
@@ -127,12 +128,18 @@ def send(
             if not isinstance(reply, NoRoom):
                 return reply
             if isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create):
+                asked_for_room[:] = [ticket]
                 yield from _be_admitted(session, ticket, command, sum(v.write.nbytes for v in sized), stores, timeout)
             admitted = True
 
-    reply = yield from session.perform(step, timeout)
-    if isinstance(reply, Failed):
-        raise reply.error()
+    try:
+        reply = yield from session.perform(step, timeout)
+        if isinstance(reply, Failed):
+            raise reply.error()
+    except BaseException:
+        for ticket in asked_for_room:
+            session.abandon(ticket)  # or room that was promised to this put would stay so
+        raise
     return reply
 
 
@@ -185,10 +192,4 @@ def _be_admitted(
         admit.rows = len(command.rows) - (len(found.rows) if isinstance(found, Table) else 0)
         if not admit.rows:
             return  # it only changes rows, as a commit does
-    try:
-        expect((yield from ask(admit)), Done)
-    except Broken:
-        raise  # it is tried again under the same ticket
-    except BaseException:
-        session.abandon(ticket)  # or room that was just promised would stay so
-        raise
+    expect((yield from ask(admit)), Done)
