@@ -194,3 +194,16 @@ def test_a_put_cancelled_after_it_was_given_room_gives_the_room_back(serve):
 
     with headrace.connect(service.address) as client:
         asyncio.run(main(client.partition("full", tasks=["work"])))
+
+
+def test_a_stream_goes_on_after_a_wait_for_its_next_batch_was_cancelled(run):
+    async def main(part):
+        await part.put(numbered(10))
+        await part.seal()
+        stream = part.stream("work", ["n"], 1, numpy=True, timeout=30)
+        await anext(stream)
+        await cancelled_after(0, stream.__anext__())  # the commit of the first batch has gone through
+        assert [batch["n"][0] async for batch in stream] == list(range(1, 10))
+        assert (await part.status()).tasks["work"].finished == 10
+
+    run(main)

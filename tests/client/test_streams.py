@@ -6,6 +6,7 @@ import pytest
 
 import headrace
 from tests.client.helpers import await_waiters, blocked, drain, numbered, numbers, plain, take
+from tests.support import eventually
 
 
 def counts(part, task="work"):
@@ -203,3 +204,14 @@ def test_a_declared_emitter_keeps_other_streams_open(client, name):
     assert "`agent` may still emit" in blocked(part, "log", ["n"], 1)
     take(part, "agent", ["n"], 1).commit(emit=headrace.Rows(numbered(1, 1), again=True))
     assert plain(take(part, "log", ["n"], 1)["n"]) == [1]
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_a_lost_lease_is_reported_once(part, told):
+    ids = part.put(numbered(2))
+    stream = part.stream("work", ["n"], 2, numpy=True, lease_timeout=0.01, timeout=30)
+    late = next(stream)
+    eventually(lambda: not counts(part)["leased"])
+    with pytest.raises(headrace.LeaseLost):
+        late.commit() if told else next(stream)
+    assert next(stream).rows == ids

@@ -25,6 +25,7 @@ from headrace.protocol.replies import Done, Granted, Numbers
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
+T = TypeVar("T")
 B = TypeVar("B", bound="BatchOperations")
 
 
@@ -47,6 +48,7 @@ class _Lease:
     unfinished: set[int]
     empty: bool  # every row is masked, and the lease has yet to be ended
     passed_on: set[int] = field(default_factory=set)  # rows that a stream must leave to whoever has them
+    in_doubt: bool = False  # a call to end it was cancelled, or told the caller that it is lost
 
 
 class BatchOperations:
@@ -239,8 +241,8 @@ class BatchOperations:
             new = emit if isinstance(emit, Rows) else Rows(emit)
             command.emit, emitted = new_rows(new, lease.settings)
             command.emit_write, command.emit_again = emitted.write if emitted else None, new.again
-        outcome = expect((yield from sending.send(lease.handle.session, command, [values, emitted])), Done)
-        self._finished(rows)
+        reply = yield from self._finishing(rows, sending.send(lease.handle.session, command, [values, emitted]))
+        outcome = expect(reply, Done)
         return Committed(outcome.rows, list(range(outcome.first, outcome.first + outcome.count)))
 
     def _release(self, *, failed: bool = False) -> Operation[None]:
@@ -251,8 +253,7 @@ class BatchOperations:
         lease = self._lease
         if rows or lease.empty:
             command = commands.Release(partition=lease.take.partition, lease=lease.serial, rows=rows, failed=failed)
-            yield from lease.handle.session.call(command, Done)
-            self._finished(rows)
+            yield from self._finishing(rows, lease.handle.session.call(command, Done))
 
     def _drop(self, reason: str = "dropped", *, whole_group: bool = True) -> Operation[int]:
         """Removes the unfinished rows, and their groups, for every task. Returns how many rows went."""
@@ -264,9 +265,7 @@ class BatchOperations:
         command = commands.Drop(
             partition=lease.take.partition, lease=lease.serial, rows=rows, reason=reason, whole_group=whole_group
         )
-        count = (yield from lease.handle.session.call(command, Done)).count
-        self._finished(rows)
-        return count
+        return (yield from self._finishing(rows, lease.handle.session.call(command, Done))).count
 
     def _move_on(self) -> Operation[None]:
         """For a stream or loader that leaves this batch: commits what nobody else is to finish."""
@@ -275,8 +274,13 @@ class BatchOperations:
             command = commands.Commit(
                 partition=lease.take.partition, lease=lease.serial, rows=rows, implicit=True, instance=lease.instance
             )
-            yield from lease.handle.session.call(command, Done)
-            self._finished(rows)
+            no_news = lease.in_doubt
+            try:
+                yield from self._finishing(rows, lease.handle.session.call(command, Done))
+            except LeaseLost:
+                if not no_news:
+                    raise
+                yield from self._give_back(rows, failed=False)  # any that are still held
 
     def _left_to_stream(self) -> list[int]:
         return [row for row in self._unfinished() if row not in self._lease.passed_on]
@@ -288,9 +292,17 @@ class BatchOperations:
         """Whether there is nothing to tell the ledger: no rows, or only masked ones."""
         return max(self.rows, default=-1) < 0 and not self._lease.empty
 
-    def _finished(self, rows: list[int]) -> None:
-        self._lease.unfinished.difference_update(rows)
-        self._lease.empty = False
+    def _finishing(self, rows: list[int], call: Operation[T]) -> Operation[T]:
+        """Runs a call that ends the hold on these rows."""
+        lease = self._lease
+        try:
+            outcome = yield from call
+        except BaseException as error:
+            lease.in_doubt |= isinstance(error, LeaseLost) or not isinstance(error, Exception)
+            raise
+        lease.unfinished.difference_update(rows)
+        lease.empty = False
+        return outcome
 
 
 class Batch(BatchOperations):
