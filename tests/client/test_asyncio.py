@@ -182,11 +182,12 @@ def test_a_put_cancelled_after_it_was_given_room_gives_the_room_back(serve):
             part = await client.partition(other.name)
             for steps in range(1, 8):
                 other.clear()
-                other.put(most, timeout=10)
+                other.put(most, timeout=5)
                 put = asyncio.ensure_future(part.put(most))
                 while "is full" not in other.why("work"):
                     await asyncio.sleep(0.01)
                 other.clear()
+                assert other.count() == 0  # by now the service has told the put to go ahead
                 for _ in range(steps):
                     await asyncio.sleep(0)
                 put.cancel()
