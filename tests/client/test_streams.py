@@ -215,3 +215,22 @@ def test_a_lost_lease_is_reported_once(part, told):
     with pytest.raises(headrace.LeaseLost):
         late.commit() if told else next(stream)
     assert next(stream).rows == ids
+
+
+def test_clearing_a_partition_ends_a_wait_for_its_last_row(client, part, background):
+    part.clear()
+    waiting = background(part.wait_finished, "work")
+    eventually(lambda: part.name in client.partitions())  # the wait has made it anew
+    part.clear()
+    with pytest.raises(headrace.NotFound, match="cleared before `work`"):
+        waiting.result(30)
+
+
+def test_a_wait_for_a_shared_version_outlives_its_partition(client, name, background):
+    this_step, next_step = (client.partition(f"{name}-{step}", versions=name) for step in (1, 2))
+    this_step.clear()
+    waiting = background(this_step.wait_version, 1)
+    eventually(lambda: this_step.name in client.partitions())  # the wait has made it anew
+    this_step.clear()
+    next_step.advance()
+    assert waiting.result(30) == 1

@@ -87,6 +87,8 @@ class Ledger:
             reply = self._load(command) if isinstance(command, commands.Load) else _CHANGES[kind](self, command)
             if isinstance(reply, Done):
                 state.record(facts.Answered(*caller, reply))
+        if isinstance(command, commands.Advance):
+            self.waits.wake_homeless()
         if isinstance(command, commands.Update) and command.describe and isinstance(reply, Done):
             if (partition := state.partitions.get(command.partition)) is not None:
                 return reading.table(partition, find_rows(partition, command.rows, missing_ok=True), command.shapes)

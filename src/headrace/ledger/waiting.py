@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import islice
 
-from headrace.errors import Error, Timeout
+from headrace.errors import Error, NotFound, Timeout
 from headrace.ledger import explain, taking
 from headrace.ledger.lookup import find_task
 from headrace.ledger.records import Caller
@@ -136,6 +136,12 @@ class Waits:
 
     def _watch(self, watch: Watch) -> Watched | None:
         partition = self.state.partitions.get(watch.partition)
+        if partition is None and watch.settings is not None:  # it was there when the wait began
+            if watch.finished_by is not None:
+                raise NotFound(f"`{watch.partition}` was cleared before `{watch.finished_by}` had finished it")
+            shared = self.state.counters.get(watch.settings.versions or "")
+            if shared is not None and watch.version is not None and shared.value >= watch.version:
+                return Watched(shared.value, 0)
         if partition is None:
             return Watched(0, 0) if watch.changed_since not in (None, 0) else None
         if watch.version is not None and partition.version < watch.version:
@@ -157,6 +163,11 @@ class Waits:
                 passed += sum(waiter in view.waiters for waiter in few)
         for waiter in list(self.by_partition.get(partition, ())):
             self.attempt(waiter)
+
+    def wake_homeless(self) -> None:
+        """After an advance: a shared version outlives the partition through which it is awaited."""
+        for partition in [name for name in self.by_partition if name not in self.state.partitions]:
+            self.wake(partition)
 
     def wake_admits(self) -> None:
         for waiter in list(self.admits):
