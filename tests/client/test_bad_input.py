@@ -56,6 +56,8 @@ PARTITION_CALLS = {
     "no copies": (lambda p: p.put(numbered(1), repeat=0), InvalidArgument, "repeat"),
     "a negative version": (lambda p: p.put(numbered(1), version=-1), InvalidArgument, "version"),
     "a negative timeout": (lambda p: p.put(numbered(1), timeout=-1), InvalidArgument, "timeout"),
+    "several timeouts": (lambda p: p.put(numbered(1), timeout=FLOATS), InvalidArgument, "timeout"),
+    "a repeat for each row": (lambda p: p.put(numbered(2), repeat=np.array([1, 2])), InvalidArgument, "repeat"),
     "get of a missing key": (lambda p: p.get(["a", "nobody"]), NotFound, "nobody"),
     "get of a missing field": (lambda p: p.get(["a"], ["n", "absent"]), NotFound, "absent"),
     "get of an id never given": (lambda p: p.get([2**40]), NotFound, str(2**40)),
@@ -83,6 +85,9 @@ BATCH_CALLS = {
     "an unpicklable value": (lambda b: b.commit({"lock": [LOCK, LOCK]}), InvalidType, "lock"),
     "a bad emit": (lambda b: b.commit({"x": [1, 2]}, emit={"n": FLOATS}), InvalidType, "`n`"),
     "too few done flags": (lambda b: b.extend({"x": tokens([1, 1])}, done=[True]), InvalidArgument, "done"),
+    "done as a column": (lambda b: b.extend({"x": tokens([1, 1])}, done=np.zeros((2, 1), bool)), InvalidType, "done"),
+    "done in words": (lambda b: b.extend({"x": tokens([1, 1])}, done=["stop", "length"]), InvalidType, "done"),
+    "an emit from no rows": (lambda b: b.select([]).commit(emit=numbered(1)), InvalidArgument, "empty"),
     "extending strings": (lambda b: b.extend({"text": ["a", "b"]}, done=False), InvalidType, "text"),
     "a field not asked for": (lambda b: b["ids"], NotFound, "ids"),
     "a position outside the batch": (lambda b: b.select([2]), InvalidArgument, "2"),
@@ -183,6 +188,24 @@ def test_numpy_integers_serve_wherever_integers_do(client, name):
     assert part.advance(to=two) == 2
     assert take(part, "work", ["n"], two, max_staleness=one, ranks=Ranks(one - 1, one)).rows == ids
     assert part.delete([np.int64(row) for row in ids]) == 2
+
+
+def test_numpy_values_serve_wherever_plain_ones_do(client, name):
+    part = client.partition(name)
+    part.put(numbered(2), groups=np.int64(7))
+    batch = take(part, "work", ["n"], partial=np.array(["x", "y"]), writes=np.array(["x", "y"]), numpy=np.True_)
+    assert [micro.groups for micro in batch.micro_batches(np.int64(1))] == [[7], [7]]
+    batch.extend({"x": tokens([1, 1])}, done=np.array(False))
+    assert part.status().tasks["work"].ready == 2
+
+
+def test_what_a_masked_row_emits_is_discarded(client, name):
+    part = client.partition(name)
+    part.put(numbered(3))
+    part.seal()
+    batch = take(part, "work", ["n"], 4, ranks=Ranks(1, 2))
+    real, masked = batch.micro_batches(1)
+    assert [len(each.commit(emit=numbered(1)).emitted) for each in (masked, real)] == [0, 1]
 
 
 def test_every_error_is_also_a_built_in_one():

@@ -14,9 +14,9 @@ from headrace.client import fetching, memory, sending
 from headrace.client.drivers import Operation, awaitable, blocking, run
 from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
-from headrace.client.rows import Columns, Rows, TagsArgument, listed, new_rows, row_tags, row_values
+from headrace.client.rows import Columns, Rows, TagsArgument, listed, new_rows, one_each, positive, row_tags, row_values
 from headrace.client.session import expect
-from headrace.errors import InvalidArgument, LeaseLost, NotFound
+from headrace.errors import InvalidArgument, InvalidType, LeaseLost, NotFound
 from headrace.protocol import commands
 from headrace.protocol.cells import TENSOR, VARIES, Cells, Form
 from headrace.protocol.options import PartitionSettings
@@ -180,8 +180,7 @@ class BatchOperations:
 
     def micro_batches(self: B, size: int | None = None) -> Iterator[B]:
         """Parts of `size` rows; or without it, the split that the take's `micro_tokens` asked for."""
-        if size is not None and (not isinstance(size, int) or size < 1):
-            raise InvalidArgument(f"a micro-batch needs at least one row, not {size!r}")
+        size = None if size is None else positive(size, "a micro-batch's size")
         everything = list(range(len(self)))
         parts = [everything[at : at + size] for at in everything[::size]] if size else self._micro or [everything]
         return map(self._part, parts)
@@ -220,7 +219,10 @@ class BatchOperations:
         self, columns: Columns, *, done: Any, version: int | None = None, tags: TagsArgument = None
     ) -> Operation[Committed]:
         """Appends to open cells. Rows marked `done` are finished, and the rest go back to the task."""
-        flags = [done] * len(self) if isinstance(done, (bool, np.bool_)) else listed(done, "done")
+        flags = one_each(done, len(self), "done")
+        for flag in flags:
+            if getattr(flag, "ndim", 0) or flag not in (True, False):  # [False] and "no" would count as true
+                raise InvalidType(f"done must be True or False for each row, not {flag!r}")
         return self._write(columns, tags, version, None, [bool(flag) for flag in flags])
 
     def _write(
@@ -230,7 +232,9 @@ class BatchOperations:
         encoded = row_tags(tags, len(self), columns if done is None else None, lease.settings)
         # A bare commit finishes whatever its parts have left.
         rows = self._unfinished() if values is None and encoded is None and done is None else self.rows
-        if self._is_idle() and emit is None:
+        if emit is not None and not self.rows:
+            raise InvalidArgument("an empty batch cannot emit rows")
+        if self._is_idle():
             return Committed([], [])
         if not rows and not lease.empty:
             raise LeaseLost("this batch has been committed, released or dropped already")

@@ -43,6 +43,19 @@ def listed(values: Any, what: str) -> list[Any]:
     return list(values)
 
 
+def one_each(values: Any, count: int, what: str) -> list[Any]:
+    """One value stands for the same on every row."""
+    single = isinstance(values, (str, int)) or getattr(values, "ndim", None) == 0
+    return listed(values, what) * count if single else listed(values, what)
+
+
+def positive(value: Any, what: str) -> int:
+    number = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(number, bool) or not isinstance(number, int) or number < 1:
+        raise InvalidArgument(f"{what} must be a whole number from 1, not {value!r}")
+    return number
+
+
 def names(values: str | Iterable[str], what: str) -> tuple[str, ...]:
     return values if type(values) is tuple else tuple(listed(values, what))
 
@@ -74,9 +87,7 @@ def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: Partiti
 
 
 def new_rows(rows: Rows, settings: PartitionSettings | None, repeat: int = 1) -> tuple[NewRows, Values | None]:
-    if isinstance(repeat, bool) or not hasattr(repeat, "__index__") or repeat < 1:
-        raise InvalidArgument(f"repeat must be a whole number from 1, not {repeat!r}")
-    values, repeat = encode(rows.columns), int(repeat)
+    repeat, values = positive(repeat, "repeat"), encode(rows.columns)
     keys = None if rows.keys is None else listed(rows.keys, "keys")
     tags = rows.tags if rows.tags is None or isinstance(rows.tags, Mapping) else listed(rows.tags, "tags")
     if values is not None:
@@ -87,9 +98,7 @@ def new_rows(rows: Rows, settings: PartitionSettings | None, repeat: int = 1) ->
         raise InvalidArgument("new rows need at least one column, or keys, or a list of tags")
     if count * repeat > MAX_ROWS_PER_CALL:
         raise InvalidArgument(f"{count * repeat} rows in one call is over the limit of {MAX_ROWS_PER_CALL}")
-    groups = None
-    if rows.groups is not None:
-        groups = [rows.groups] * count if isinstance(rows.groups, (str, int)) else listed(rows.groups, "groups")
+    groups = None if rows.groups is None else one_each(rows.groups, count, "groups")
     if repeat == 1:
         return NewRows(count, 1, keys, row_tags(tags, count, rows.columns, settings), groups), values
     # With repeat, each of these may come one an entry or one a row.

@@ -346,9 +346,10 @@ def _ray_node() -> str | None:
 def _deadline(timeout: Any) -> float:
     if timeout is None:
         return math.inf
-    if isinstance(timeout, bool) or not hasattr(timeout, "__float__") or not timeout >= 0:
+    seconds = timeout.tolist() if hasattr(timeout, "tolist") else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds >= 0:
         raise InvalidArgument(f"timeout must be None or a number of seconds from 0, not {timeout!r}")
-    return time.monotonic() + float(timeout)
+    return time.monotonic() + seconds if seconds < 2**63 else math.inf
 
 
 def expect(reply: Reply, expected: type[R]) -> R:

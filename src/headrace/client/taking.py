@@ -28,7 +28,7 @@ def reading_for(handle: Handle, pad: Pad | bool | None, numpy: bool, zero_copy: 
     if not isinstance(pad, (Pad, bool, type(None))):
         raise InvalidType(f"pad must be True or a headrace.Pad, not {pad!r}")
     padding = Pad() if pad is True else pad or None
-    return Reading(ReadOptions(numpy, padding, handle.session.options.allow_pickle), zero_copy)
+    return Reading(ReadOptions(bool(numpy), padding, handle.session.options.allow_pickle), zero_copy)
 
 
 class Terms(NamedTuple):
@@ -81,7 +81,7 @@ def terms(
     for name, value, kind in (("order", order, Order), ("ranks", ranks, Ranks)):
         if value is not None and not isinstance(value, kind):
             raise InvalidType(f"{name} must be a headrace.{kind.__name__}, not {value!r}")
-    wanted, as_they_stand = names(fields, "fields"), names(partial or (), "partial")
+    wanted, as_they_stand = names(fields, "fields"), () if partial is None else names(partial, "partial")
     try:
         args = msgspec.msgpack.encode(dict(sampler_args)) if sampler_args else b""
     except (TypeError, ValueError, OverflowError) as error:
@@ -91,7 +91,7 @@ def terms(
         task=task,
         fields=wanted + tuple(name for name in as_they_stand if name not in wanted),
         partial=as_they_stand,
-        writes=names(writes or (), "writes"),
+        writes=() if writes is None else names(writes, "writes"),
         where=conditions(where),
         whole_groups=whole_groups,
         max_staleness=max_staleness,
