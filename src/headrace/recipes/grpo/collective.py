@@ -11,9 +11,7 @@ from torch import Tensor, distributed
 def join(rank: int, size: int, rendezvous: str) -> None:
     if size > 1:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        distributed.init_process_group(
-            "gloo", store=distributed.FileStore(rendezvous, size), rank=rank, world_size=size
-        )
+        distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
 
 
 def add_up(tensors: Sequence[Tensor]) -> None:
@@ -21,7 +19,7 @@ def add_up(tensors: Sequence[Tensor]) -> None:
     if distributed.is_initialized():
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         distributed.all_reduce(flat)
-        for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
+        for tensor, total in zip(tensors, torch.split(flat, [tensor.numel() for tensor in tensors])):
             tensor.copy_(total.view_as(tensor))
 
 

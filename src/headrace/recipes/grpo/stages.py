@@ -98,8 +98,8 @@ def update(job: Job) -> None:
 
 def _backward(policy: Policy, batch: Batch, job: Job) -> None:
     advantages = group_advantages(batch["reward"], batch.groups)  # on whole groups, before any split
-    for micro, share in zip(batch.micro_batches(MICRO_BATCH_ROWS), advantages.split(MICRO_BATCH_ROWS)):
-        grpo_loss(
+    for micro, share in zip(batch.micro_batches(MICRO_BATCH_ROWS), torch.split(advantages, MICRO_BATCH_ROWS)):
+        loss = grpo_loss(
             log_probs(policy, *_tokens(micro)),
             old=micro["old_log_probs"].unbind(),
             sampled=micro["sampled_log_probs"].unbind(),
@@ -107,7 +107,8 @@ def _backward(policy: Policy, batch: Batch, job: Job) -> None:
             advantages=share,
             settings=job.settings,
             mask=micro.mask,
-        ).backward()
+        )
+        torch.autograd.backward(loss)
 
 
 def _batches(job: Job, fields: list[str], **options: Any) -> Iterable[Batch]:
