@@ -177,21 +177,26 @@ def test_a_client_outlives_its_event_loop(shared_service, name):
 def test_a_put_cancelled_after_it_was_given_room_gives_the_room_back(serve):
     service, most = serve(capacity_bytes=2**22), {"x": np.zeros((1, 3 * 2**20), np.uint8)}
 
-    async def main(other):
-        async with headrace.connect_async(service.address) as client:
-            part = await client.partition(other.name)
-            for steps in range(1, 8):
-                other.clear()
-                other.put(most, timeout=5)
-                put = asyncio.ensure_future(part.put(most))
-                while "is full" not in other.why("work"):
-                    await asyncio.sleep(0.01)
-                other.clear()
-                assert other.count() == 0  # by now the service has told the put to go ahead
+    async def admitted_put(client, driver):
+        """A put that has had to wait, and has been told to go ahead, but has not run since."""
+        driver.clear()
+        driver.put(most)
+        put = asyncio.ensure_future((await client.partition(driver.name)).put(most, timeout=10))
+        while "is full" not in driver.why("work"):
+            await asyncio.sleep(0.01)
+        driver.clear()
+        assert driver.count() == 0  # a round trip, so that the answer to the put is on its way
+        return put
+
+    async def main(driver):
+        async with headrace.connect_async(service.address) as one, headrace.connect_async(service.address) as other:
+            for steps in range(1, 6):
+                put = await admitted_put(one, driver)
                 for _ in range(steps):
                     await asyncio.sleep(0)
                 put.cancel()
                 await asyncio.wait([put])
+                assert len(await (await admitted_put(other, driver))) == 1
 
     with headrace.connect(service.address) as client:
         asyncio.run(main(client.partition("full", tasks=["work"])))
