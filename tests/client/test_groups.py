@@ -137,3 +137,16 @@ def test_a_filtered_group_is_refilled_through_the_gate(client, name):
     take(part, "rollout", ["n"], 4).commit({"r": np.array([1.0, 0.0])})
     assert "gate is closed" in blocked(part, "rollout", ["n"], 1)
     assert plain(take(part, "update", ["n", "r"], groups=2)["n"]) == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("how", ["put", "update", "commit", "emit"])
+def test_dapo_judges_a_worker_that_came_before_the_settings(client, name, how):
+    early, rewards = client.partition(name), {"reward": np.array([1.0, 1.0, 0.0, 1.0])}
+    part = client.partition(name, group_size=2, drop_uniform="reward")
+    ids = early.put(rewards if how == "put" else numbered(4), tags={"source": "early"})
+    if how == "update":
+        early.update(ids, rewards)
+    elif how != "put":
+        take(early, "score", ["n"], 4).commit(**{"columns" if how == "commit" else "emit": rewards})
+    assert part.status().dropped == {"uniform": 2}
+    assert [tags["reward"] for tags in part.list({"reward": {"exists": True}}).values()] == [0.0, 1.0]

@@ -14,7 +14,18 @@ from headrace.client import fetching, memory, sending
 from headrace.client.drivers import Operation, awaitable, blocking, run
 from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
-from headrace.client.rows import Columns, Rows, TagsArgument, listed, new_rows, one_each, positive, row_tags, row_values
+from headrace.client.rows import (
+    Columns,
+    Rows,
+    TagsArgument,
+    listed,
+    mirrored,
+    new_rows,
+    one_each,
+    positive,
+    row_tags,
+    row_values,
+)
 from headrace.client.session import expect
 from headrace.errors import InvalidArgument, InvalidType, LeaseLost, NotFound
 from headrace.protocol import commands
@@ -245,8 +256,14 @@ class BatchOperations:
             new = emit if isinstance(emit, Rows) else Rows(emit)
             command.emit, emitted = new_rows(new, lease.settings)
             command.emit_write, command.emit_again = emitted.write if emitted else None, new.again
-        reply = yield from self._finishing(rows, sending.send(lease.handle.session, command, [values, emitted]))
-        outcome = expect(reply, Done)
+
+        def amend(settings: PartitionSettings) -> None:
+            command.tags = mirrored(encoded, len(self), columns, settings)
+            if command.emit is not None:
+                command.emit.tags = mirrored(command.emit.tags, command.emit.count, new.columns, settings)
+
+        call = sending.send(lease.handle.session, command, [values, emitted], amend=amend)
+        outcome = expect((yield from self._finishing(rows, call)), Done)
         return Committed(outcome.rows, list(range(outcome.first, outcome.first + outcome.count)))
 
     def _release(self, *, failed: bool = False) -> Operation[None]:

@@ -17,6 +17,7 @@ from headrace.client.rows import (
     TagsArgument,
     conditions,
     listed,
+    mirrored,
     names,
     new_rows,
     row_tags,
@@ -68,7 +69,11 @@ class PartitionOperations(Generic[B]):
         new, values = new_rows(Rows(columns, keys, tags, groups), self._settings, repeat)
         new.version = version
         command = commands.Put(partition=self.name, settings=self._settings, rows=new, write=values and values.write)
-        done = expect((yield from sending.send(self._handle.session, command, [values], timeout)), Done)
+
+        def amend(settings: PartitionSettings) -> None:
+            new.tags = mirrored(new.tags, new.count, columns, settings)
+
+        done = expect((yield from sending.send(self._handle.session, command, [values], timeout, amend)), Done)
         return list(range(done.first, done.first + done.count))
 
     def _take(self, /, task: str, fields: Fields, batch_size: int | None = None, **options: Any) -> Operation[B | None]:
@@ -103,7 +108,11 @@ class PartitionOperations(Generic[B]):
             raise InvalidArgument("an update needs columns or tags")
         command = commands.Update(partition=self.name, rows=refs, write=values and values.write, tags=encoded)
         command.version = version
-        yield from sending.send(self._handle.session, command, [values])
+
+        def amend(settings: PartitionSettings) -> None:
+            command.tags = mirrored(encoded, len(refs), columns, settings)
+
+        yield from sending.send(self._handle.session, command, [values], amend=amend)
 
     def _list(self, where: Where = None) -> Operation[dict[str | int, dict[str, Any]]]:
         """Each row's key, or else its id, with its tags; oldest first."""

@@ -75,7 +75,13 @@ def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: Partiti
         encoded = [{} if each is None else codec.encode_tags(each) for each in listed(tags, "tags")]
         if len(encoded) != count:
             raise InvalidArgument(f"{len(encoded)} sets of tags were given for {count} rows")
-    # The ledger sees no values, so the field that its filter judges is mirrored in a tag.
+    return mirrored(encoded, count, columns, settings)
+
+
+def mirrored(
+    encoded: list[Tags] | None, count: int, columns: Columns, settings: PartitionSettings | None
+) -> list[Tags] | None:
+    """The ledger sees no values, so the field that its filter judges is mirrored in a tag."""
     judged = settings.drop_uniform if settings else None
     if judged is not None and columns is not None and judged in columns.keys():  # noqa: SIM118 (a TensorDict's `in` differs)
         try:

@@ -13,10 +13,12 @@ from headrace.client.channel import Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
+from headrace.errors import InvalidArgument
 from headrace.protocol import commands, storage
 from headrace.protocol.commands import Write
 from headrace.protocol.framing import pairs
-from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Reply, Reserved, Table
+from headrace.protocol.options import PartitionSettings
+from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Opened, Reply, Reserved, Table
 from headrace.settings import INLINE_BYTES, KIB
 from headrace.store.mapping import PAGE
 
@@ -112,8 +114,12 @@ def send(
     command: commands.Put | commands.Update | commands.Commit,
     values: Sequence[Values | None],
     timeout: float | None = None,
+    amend: Callable[[PartitionSettings], None] | None = None,
 ) -> Operation[Reply]:
-    """Runs a command whose writes are those of `values`, in order. New rows wait for room; other writes overdraw."""
+    """Runs a command whose writes are those of `values`, in order. New rows wait for room; other writes overdraw.
+
+    `amend` makes the command fit the partition's settings, should they be newer than the caller's.
+    """
     sized = [each for each in values if each is not None and each.write.nbytes]
     adds_rows = isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create)
     asked_for_room: list[Ticket] = []
@@ -140,6 +146,11 @@ def send(
         for ticket in asked_for_room:
             session.abandon(ticket)  # or room that was promised to this put would stay so
         raise
+    if isinstance(reply, Opened):
+        if amend is None:
+            raise InvalidArgument(f"drop_uniform judges field `{reply.settings.drop_uniform}`: give it as a tag too")
+        amend(reply.settings)
+        return (yield from send(session, command, values, timeout))
     return reply
 
 

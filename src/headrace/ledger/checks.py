@@ -113,6 +113,14 @@ def check_rows(partition: Partition | None, settings: PartitionSettings, new: Ne
             raise InvalidArgument(f"group {name!r} would have {total} rows, but group_size is {settings.group_size}")
 
 
+def lacks_judged_tag(settings: PartitionSettings, write: Write | None, tags: Sequence[Tags] | None) -> bool:
+    """Whether the writer's handle is older than `drop_uniform`, and so has not mirrored that field in a tag."""
+    judged = settings.drop_uniform
+    if judged is None or write is None or all(column.name != judged for column in write.columns):
+        return False
+    return tags is None or any(judged not in each for each in tags)
+
+
 def check_agree(one: Write, other: Write) -> None:
     """Two writes of one call may both be the first to a field."""
     dtypes = {column.name: column.form.dtype for column in one.columns if column.form.dtype}

@@ -16,10 +16,10 @@ from headrace.ledger.room import Room, require_unsealed
 from headrace.ledger.state import State
 from headrace.protocol import commands
 from headrace.protocol.commands import NewRows
-from headrace.protocol.replies import Done, NoRoom
+from headrace.protocol.replies import Done, NoRoom, Opened
 
 
-def put(room: Room, command: commands.Put) -> Done | NoRoom:
+def put(room: Room, command: commands.Put) -> Done | NoRoom | Opened:
     state, new = room.state, command.rows
     settings, partition = settings_for(state, command), state.partitions.get(command.partition)
     count = new.count * new.repeat
@@ -27,6 +27,8 @@ def put(room: Room, command: commands.Put) -> Done | NoRoom:
         require_unsealed(partition)
     checks.check_rows(partition, settings, new)
     checks.check_write(state, partition, command.write, new.count)
+    if new.repeat == 1 and checks.lacks_judged_tag(settings, command.write, new.tags):
+        return Opened(settings)
     if room.holds_back(partition, count, new.groups, new.repeat):
         return NoRoom(count)
     partition, first = ensure(state, command.partition, settings), state.next_row
@@ -47,7 +49,7 @@ def _add(partition: Partition, fact: facts.Added) -> None:
     rules.evict(partition)
 
 
-def update(room: Room, command: commands.Update) -> Done | NoRoom:
+def update(room: Room, command: commands.Update) -> Done | NoRoom | Opened:
     state, refs, write = room.state, command.rows, command.write
     settings, partition = settings_for(state, command), state.partitions.get(command.partition)
     known = partition.keys if partition else {}
@@ -58,6 +60,8 @@ def update(room: Room, command: commands.Update) -> Done | NoRoom:
         require_distinct(find_rows(find_partition(state, command.partition, existing), existing))
     checks.check_tags(command.tags, len(refs))
     checks.check_write(state, partition, write, len(refs))
+    if checks.lacks_judged_tag(settings, write, command.tags):
+        return Opened(settings)
     if fresh:
         if partition is not None:
             require_unsealed(partition)
@@ -96,7 +100,7 @@ def _store(
         partition.state.record(facts.Tagged(partition.name, present, tags, replace_tags))
 
 
-def commit(state: State, command: commands.Commit) -> Done:
+def commit(state: State, command: commands.Commit) -> Done | Opened:
     current = state.partitions.get(command.partition)
     if command.implicit and (current is None or current.instance != command.instance):
         return Done()  # the loop cleared its own partition
@@ -109,6 +113,10 @@ def commit(state: State, command: commands.Commit) -> Done:
         owned = [None] * len(owned)
     done = [row for row, flag in zip(owned, command.done or owned) if row is not None and flag]
     _check_commit(lease, command, given, done)
+    if checks.lacks_judged_tag(partition.settings, command.write, command.tags) or (
+        command.emit is not None and checks.lacks_judged_tag(partition.settings, command.emit_write, command.emit.tags)
+    ):
+        return Opened(partition.settings)
 
     version = lease.version if command.version is None else command.version
     _store(partition, owned, command, version, append=command.done is not None)
