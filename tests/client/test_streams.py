@@ -234,3 +234,19 @@ def test_a_wait_for_a_shared_version_outlives_its_partition(client, name, backgr
     this_step.clear()
     next_step.advance()
     assert waiting.result(30) == 1
+
+
+def test_a_stream_that_goes_on_in_a_forked_child_leaves_the_parent_its_batch(shared_service, part, processes):
+    part.put(numbered(4))
+    source = """
+        import os, sys, headrace
+        stream = headrace.connect(sys.argv[1]).partition(sys.argv[2]).stream("work", ["n"], 2, numpy=True)
+        batch = next(stream)
+        if not os.fork():
+            os._exit(len(next(stream)))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        batch.commit({"twice": 2 * batch["n"]})
+    """
+    worker = processes.start(source, shared_service.address, part.name)
+    assert (worker.stdout.read(), worker.wait()) == ("2\n", 0)
+    assert plain(take(part, "next", ["twice"])["twice"]) == [0, 2]

@@ -141,6 +141,8 @@ class StreamOperations(Generic[B]):
         self._over = False
 
     def _next(self) -> Operation[B | None]:
+        if self._session != self._terms.handle.session.id:
+            self._batch = None  # after a fork, it is the parent's to finish
         if self._batch is not None:
             batch, self._batch = self._batch, None
             try:
