@@ -214,3 +214,10 @@ def test_every_error_is_also_a_built_in_one():
     assert all(issubclass(error, headrace.Error) for error in errors)
     built_in = (ValueError, KeyError, OSError, RuntimeError)
     assert [error for error in errors if not issubclass(error, built_in)] == [headrace.Error]
+
+
+def test_a_huge_quota_holds_nothing_back(client, name):
+    part = client.partition(name, tasks=["rollout", "update"], quota=2**63)
+    ids = part.put(numbered(2))
+    take(part, "rollout", ["n"]).commit()
+    assert take(part, "update", ["n"]).rows == ids

@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 
 def first(pool: Pool, count: int) -> list[int]:
     with closing(pool.draw(_UNUSED)) as members:
-        return list(islice(members, count))
+        return list(islice(members, min(count, len(pool))))
 
 
 def tidy(view: View, take: Take) -> None:
