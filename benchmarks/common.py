@@ -176,11 +176,11 @@ def run_workloads(workloads, description):
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: a daemonised service stays our descendant
     torch.manual_seed(0)
     results = {}
-    for workload in (next(f for f in workloads if f.__name__ == name) for name in args.workloads):
-        t0, name = now(), workload.__name__
-        with quiet_environment() as variables, mock.patch.dict(os.environ, variables):
+    with quiet_environment() as variables, mock.patch.dict(os.environ, variables):
+        for workload in (next(f for f in workloads if f.__name__ == name) for name in args.workloads):
+            t0, name = now(), workload.__name__
             results[name] = {key: float(f"{value:.4g}") for key, value in workload().items()}
-            if "ray" in sys.modules:
-                sys.modules["ray"].shutdown()
-        print(f"{name} ({now() - t0:.0f} s): {results[name]}", file=sys.stderr, flush=True)
+            print(f"{name} ({now() - t0:.0f} s): {results[name]}", file=sys.stderr, flush=True)
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
     print(json.dumps(results), flush=True)

@@ -149,3 +149,24 @@ def test_a_dropped_row_returns_only_the_ratio_credit_that_it_had_not_used():
     everything = bench.call(do.Take(partition="p", task="b"))
     bench.call(do.Drop(partition="p", lease=everything.lease, rows=everything.rows, reason="bad"))
     assert bench.ledger.state.partitions["p"].owed == 0
+
+
+def test_a_take_that_finishes_its_rows_can_be_retried_and_abandoned():
+    bench = Bench()
+    bench.call(do.Put(partition="p", rows=do.NewRows(4), write=bench.write({"x": [(1,)] * 4})))
+    take, caller = do.Take(partition="p", task="a", batch_size=2, poll=True, finish=True), bench.caller(1)
+    first = bench.call(take, caller=caller)
+    assert (first.rows, first.lease) == ([0, 1], 0)
+    assert bench.call(take, caller=caller).rows == [0, 1]
+    assert bench.call(take).rows == [2, 3]
+    for _ in range(2):  # a client repeats this after it reconnects
+        bench.call(do.Abandon(slot=caller.slot, call=caller.call, finisher=("p", "a")))
+        returned = bench.call(take).rows
+    assert returned == []
+    assert bench.ledger.state.partitions["p"].tasks["a"].finished == 6
+
+
+def test_a_take_leases_rather_than_finishes_rows_that_finishing_would_free():
+    bench, settings = Bench(), PartitionSettings(tasks=("a",))
+    bench.call(do.Put(partition="p", settings=settings, rows=do.NewRows(1), write=bench.write({"x": [(1,)]})))
+    assert bench.call(do.Take(partition="p", task="a", poll=True, finish=True)).lease

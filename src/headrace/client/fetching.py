@@ -71,7 +71,7 @@ def take(
             return (yield from session.perform(step, command.timeout))
         except BaseException as error:
             for ticket in tickets:
-                session.abandon(ticket)
+                session.abandon(ticket, (command.partition, command.task or "") if command.finish else None)
             # Rows that went down with their store on the way here have been dropped, so there may be others.
             if not (tickets and isinstance(error, StaleHandle) and command.ranks is None):
                 raise

@@ -165,9 +165,12 @@ class Session:
                 except Error:
                     return  # the caller's next call meets the same error
 
-    def abandon(self, ticket: Ticket) -> None:
+    def abandon(self, ticket: Ticket, finisher: tuple[str, str] | None = None) -> None:
         """Gives back whatever this call was or will be granted."""
-        message = commands.Abandon(slot=ticket.slot, call=ticket.call)
+        message = commands.Abandon(slot=ticket.slot, call=ticket.call, finisher=finisher)
+        if finisher is not None:
+            with suppress(ValueError):  # the slot's next call could overtake this, and erase what is to be undone
+                self._free_slots.remove(ticket.slot)
         if self.welcome.durable:
             self._abandoned = [*self._abandoned[-255:], message]  # the service may be down; a repeat is harmless
         if self._anchor is not None and not self.closed:

@@ -25,6 +25,14 @@ def grant(caller: Caller, take: Take, view: View, rows: list[Row], seat: facts.S
     return describe_lease(state.leases[serial], take, view.need)
 
 
+def finish(caller: Caller, take: Take, view: View, rows: list[Row]) -> Granted:
+    """A grant with no lease. Abandoning the call undoes it."""
+    partition, granted = view.partition, describe_rows(view.partition, take, rows)
+    partition.state.record(facts.Finished(partition.name, view.task.name, granted.rows))
+    partition.state.record(facts.Answered(*caller, Done(rows=granted.rows)))
+    return granted
+
+
 def describe_lease(lease: Lease, take: Take, need: int) -> Granted:
     share, seat = lease.share, lease.terms.seat
     rows = list(lease.rows.values())
@@ -44,6 +52,14 @@ def describe_lease(lease: Lease, take: Take, need: int) -> Granted:
     if lease.task.max_uses > 1:
         granted.uses = [lease.task.uses.get(row.id, 0) for row in rows]
     return granted
+
+
+def describe_again(partition: Partition, take: Take, ids: list[int]) -> Granted:
+    """For the retry of a take that finished its rows: those that can still be read."""
+    need = partition.bits(take.fields)
+    return describe_rows(
+        partition, take, [row for row in map(partition.rows.get, ids) if row and not need & ~row.ready]
+    )
 
 
 def describe_rows(partition: Partition, take: Take, rows: list[Row]) -> Granted:

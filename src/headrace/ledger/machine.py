@@ -9,7 +9,7 @@ import msgspec
 
 from headrace.errors import Error, InvalidArgument
 from headrace.ledger import checks, facts, hosts, partitions, reading, reporting, restoring, rules, saving, writing
-from headrace.ledger.granting import describe_lease
+from headrace.ledger.granting import describe_again, describe_lease
 from headrace.ledger.invariants import validate
 from headrace.ledger.lookup import find_rows
 from headrace.ledger.records import Caller
@@ -64,7 +64,7 @@ class Ledger:
         if kind in _QUERIES:
             return _QUERIES[kind](self, command)
         if isinstance(command, commands.Abandon):
-            self._abandon(Caller(caller.session, command.slot, command.call))
+            self._abandon(Caller(caller.session, command.slot, command.call), command.finisher)
             return None
         if isinstance(command, commands.NextQuestion):
             self.waits.samplers.listen(caller, command)
@@ -77,6 +77,8 @@ class Ledger:
             return Done()  # the put is in already, and its retry only needs to hear so
         if isinstance(command, commands.Take) and repeated and (lease := state.leases.get(repeated.count)):
             return describe_lease(lease, command, lease.partition.bits(Query.of(command).fields))
+        if isinstance(command, commands.Take) and repeated and repeated.rows and command.partition in state.partitions:
+            return describe_again(state.partitions[command.partition], command, repeated.rows)
         if isinstance(command, (commands.Take, commands.Watch, commands.Admit, commands.Consult)):
             if isinstance(command, commands.Watch) and command.settings is not None:
                 partitions.obtain(state, command)
@@ -94,13 +96,18 @@ class Ledger:
                 return reading.table(partition, find_rows(partition, command.rows, missing_ok=True), command.shapes)
         return reply
 
-    def _abandon(self, caller: Caller) -> None:
+    def _abandon(self, caller: Caller, finisher: tuple[str, str] | None) -> None:
         self.waits.cancel(caller)
         self._room.redeem(caller.session, caller.slot)
         session = self.state.sessions[caller.session]
         for lease in [lease for lease in session.leases.values() if lease.terms.call == caller.call]:
             rules.revoke(lease, "released")
-        if session.last.get(caller.slot, (-1, None))[0] < caller.call:
+        call, outcome = session.last.get(caller.slot, (-1, None))
+        undone = finisher is not None and call == caller.call and outcome is not None and outcome.rows
+        if finisher and outcome and undone and (partition := self.state.partitions.get(finisher[0])):
+            rows = rules.ids(find_rows(partition, outcome.rows, missing_ok=True))
+            self.state.record(facts.Unfinished(*finisher, rows))
+        if undone or call < caller.call:
             self.state.record(facts.Answered(*caller, None))  # the call itself may still be on its way
 
     def _load(self, command: commands.Load) -> Done:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from headrace.errors import InvalidArgument
 from headrace.ledger import dealing
-from headrace.ledger.granting import describe_rows, grant
+from headrace.ledger.granting import describe_rows, finish, grant
 from headrace.ledger.lookup import find_rows, find_task, require_distinct, require_field_room
 from headrace.ledger.partition import Partition
 from headrace.ledger.picking import measure, pick, tidy
@@ -102,9 +102,16 @@ def attempt(caller: Caller, take: Take, view: View) -> Granted | Ended | None:
     rows, micro = choice.rows, None
     if take.micro_tokens:
         micro = list(filter(None, dealing.split_by_tokens([rows], take, measure(view.partition, take))[0]))
-    granted = grant(caller, take, view, rows)
+    granted = (finish if take.finish and _can_undo_finish(view, take) else grant)(caller, take, view, rows)
     granted.chances, granted.micro = choice.chances, micro
     return granted
+
+
+def _can_undo_finish(view: View, take: Take) -> bool:
+    """Only a take that does not wait: one that has waited may have died meanwhile, unnoticed."""
+    partition = view.partition
+    counted = partition.all_done or partition.generator or partition.settings.ratio or view.task.max_uses > 1
+    return take.poll and take.order is None and not counted
 
 
 def prepare(view: View, take: Take) -> None:

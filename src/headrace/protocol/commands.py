@@ -126,6 +126,7 @@ class Take(OnPartition, kw_only=True):
     read: Literal["values", "shapes", "nothing"] = "values"
     peek: bool = False  # wait, but lease nothing
     poll: bool = False  # rather than wait, grant no rows
+    finish: bool = False  # where it can, finish the rows in place of leasing them, which saves the commit's trip
     until: Literal["end", "step"] = "end"
     instance: int | None = None  # the stream ends if the partition has been cleared since this one
     lease_timeout: Seconds | None = None
@@ -288,6 +289,7 @@ class Abandon(Command, kw_only=True):
 
     slot: int
     call: int
+    finisher: tuple[Name, Name] | None = None  # the partition and task of a take with `finish`
 
 
 class Goodbye(Command, kw_only=True):

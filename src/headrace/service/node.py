@@ -18,7 +18,7 @@ from headrace.protocol.framing import triples
 from headrace.protocol.replies import Delivery, Done, Failed, Gone, NoRoom, Reply, Reserved
 from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
-from headrace.settings import INLINE_BYTES, MIB, format_bytes
+from headrace.settings import INLINE_BYTES, INLINE_READ_BYTES, MIB, format_bytes
 from headrace.store.blobs import Blob, Missing, Store
 
 log = logging.getLogger("headrace")
@@ -204,7 +204,7 @@ class StoreNode:
         if self.store.spilled and not all(blob.resident for blob in blobs):
             return None
         self.store.pin(blobs)
-        if connection.local and sum(sum(each[1::2]) for each in extents) > INLINE_BYTES:
+        if connection.local and sum(sum(each[1::2]) for each in extents) > INLINE_READ_BYTES:
             pin = next(self._pin_serial)
             self._pins[pin] = (connection, blobs)
             return Delivery(pin, extents), None, None

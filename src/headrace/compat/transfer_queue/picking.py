@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace import columns as codec
 from headrace.client import fetching
@@ -70,7 +71,13 @@ def fetch(
         _ask_sampler(take, rules, config if token_budget is None else {**config, "token_budget": token_budget})
     elif rules.picks != "sequential" and not _ask_ledger(take, rules, config):
         return _nothing(rules, take)
-    taken = yield from fetching.take(session, take, _NO_VALUES)
+    taken = None
+    at_once = take.sampler is None and take.ranks is None
+    if at_once:
+        # Rows that are there already take one trip. It blocks even on an event loop, as the commit below does.
+        taken = run(fetching.take(session, replace(take, poll=True, finish=True, timeout=None), _NO_VALUES))
+    if not at_once or not (taken is None or taken[0].rows or rules.polling):
+        taken = yield from fetching.take(session, take, _NO_VALUES)
     if taken is None:
         return _nothing(rules, take)
     granted = taken[0]
