@@ -201,3 +201,35 @@ def test_wait_finished_needs_the_seal_and_every_commit(part):
         part.wait_finished("work", timeout=0)
     take(part, "work", ["n"], 1).commit()
     part.wait_finished("work", timeout=0)
+
+
+def test_repeated_listings_of_a_large_partition_stay_exact_and_are_the_callers_own(part):
+    expected = {f"k{i}": {"n": i} for i in range(3000)}
+    part.put({}, keys=list(expected), tags=list(expected.values()))
+
+    def check():
+        listing = part.list()
+        assert list(listing.items()) == list(expected.items())
+        for tags in listing.values():
+            tags["n"] = None
+            tags.get("box", []).append(1)
+
+    for step in range(3):
+        check()
+        part.delete([f"k{step}", "k100"])
+        del expected[f"k{step}"], expected["k100"]
+        part.put({}, keys=["k100"], tags={"again": step})
+        [unkeyed] = part.put({}, tags=[{"n": step}])
+        part.update(["k7"], tags={"seen": step})
+        expected |= {"k100": {"again": step}, unkeyed: {"n": step}, "k7": {"n": 7, "seen": step}}
+    check()
+    part.clear()
+    expected = {f"other{i}": {} for i in range(2500)}
+    part.put({}, keys=list(expected))
+    check()
+    part.update(["other1"], tags={"box": []})
+    expected["other1"] = {"box": []}
+    for _ in range(2):
+        check()
+    part.clear()
+    assert part.list() == {}

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import headrace
@@ -250,3 +251,20 @@ def test_a_stream_that_goes_on_in_a_forked_child_leaves_the_parent_its_batch(sha
     worker = processes.start(source, shared_service.address, part.name)
     assert (worker.stdout.read(), worker.wait()) == ("2\n", 0)
     assert plain(take(part, "next", ["twice"])["twice"]) == [0, 2]
+
+
+@pytest.mark.parametrize("min_size", [None, 1])
+def test_a_stream_of_named_rows_ends_once_it_has_had_them(part, min_size):
+    ids = part.put(numbered(5))
+    assert [batch.rows for batch in part.stream("work", ["n"], rows=ids[1:3], min_size=min_size)] == [ids[1:3]]
+
+
+def test_a_batch_of_no_rows_can_be_committed(part):
+    assert part.take("work", ["n"], rows=[]).commit().skipped == []
+
+
+def test_a_plain_commit_closes_the_cells_that_its_task_left_open(part):
+    part.put(numbered(1))
+    take(part, "work", ["n"], 1).extend({"response": [np.arange(3)]}, done=False)
+    take(part, "work", ["n"], 1).commit()
+    assert take(part, "next", ["response"], 1)["response"][0].tolist() == [0, 1, 2]

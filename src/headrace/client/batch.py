@@ -93,9 +93,8 @@ class BatchOperations:
         for position in granted.masked:
             self.rows[position] = -1
         unfinished = set(self.rows) - {-1}
-        self._lease = _Lease(
-            handle, take, settings, reading, granted.lease, granted.instance, unfinished, not unfinished
-        )
+        empty = bool(granted.lease) and not unfinished
+        self._lease = _Lease(handle, take, settings, reading, granted.lease, granted.instance, unfinished, empty)
         self.keys, self.tags, self.groups = granted.keys, granted.tags, granted.groups
         self.version, self.index, self.chances = granted.version, granted.index, granted.chances
         self.staleness = [0 if stamp is None else granted.version - stamp for stamp in granted.stamps]

@@ -10,6 +10,7 @@ from headrace.client import fetching, sending, taking
 from headrace.client.batch import AsyncBatch, Batch, BatchOperations
 from headrace.client.drivers import Operation, awaitable, blocking
 from headrace.client.handle import Handle
+from headrace.client.listing import list_all
 from headrace.client.rows import (
     Columns,
     Refs,
@@ -116,6 +117,8 @@ class PartitionOperations(Generic[B]):
 
     def _list(self, where: Where = None) -> Operation[dict[str | int, dict[str, Any]]]:
         """Each row's key, or else its id, with its tags; oldest first."""
+        if where is None:
+            return (yield from list_all(self._handle.session, self.name)) or {}
         listing = yield from self._call(commands.List(partition=self.name, where=conditions(where)), Listing)
         return listing.partitions.get(self.name, {})
 

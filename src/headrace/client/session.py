@@ -93,6 +93,7 @@ class Session:
         self.ledger = Link(self.options.address, self.credentials, self._hello("caller"))
         self.welcome = Welcome(b"", 0)
         self.stores: dict[int, StoreStatus] = {}
+        self.mirrors: dict[tuple[str, bool], Any] = {}  # see `listing`
         self._links: dict[int, Link] = {}
         self._targets: list[int] = []
         self._edition = self._newest_edition = -1

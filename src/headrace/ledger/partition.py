@@ -110,6 +110,13 @@ class Partition:
             if task is None or view.task is task or view.watches_leases:
                 view.refresh(rows)
 
+    def _withdraw(self, rows: list[Row], task: Task) -> None:
+        for view in self.views:
+            if view.task is task:
+                view.withdraw(rows)
+            elif view.watches_leases:
+                view.refresh(rows)
+
     def _announce(self, rows: list[Row]) -> None:
         """These rows have come, gone or changed their tags."""
         if self.feed is not None:
@@ -304,8 +311,9 @@ class Partition:
             for group in groups_of(rows):
                 if not group.started:
                     self.groups.start(group)
-            rows = with_groups(rows)
-        self.refresh(rows, task)
+            self.refresh(with_groups(rows), task)
+        else:
+            self._withdraw(rows, task)
 
     def unhold(self, task: Task, row: int) -> None:
         holder = task.held.pop(row, None)
@@ -350,7 +358,8 @@ class Partition:
             self.state.totals.task(task.name).finished += len(rows)
         replayed = task.max_uses > 1 and skipped is None
         for row in rows:
-            self.unhold(task, row.id)
+            if task.held:
+                self.unhold(task, row.id)
             row.tries = 0
             if replayed:
                 task.uses[row.id] = task.uses.get(row.id, 0) + 1
@@ -360,7 +369,10 @@ class Partition:
         if task is self.generator:
             for group in groups_of(rows):
                 self.groups.review(group)
-        self.refresh(rows, task)
+        if replayed:
+            self.refresh(rows, task)
+        else:
+            self._withdraw(rows, task)
 
     def unfinish(self, rows: list[Row], tasks: list[Task]) -> None:
         for task in tasks:

@@ -127,9 +127,9 @@ def close_groups(state: State, command: commands.CloseGroups) -> Done:
     partition = find_partition(state, command.partition)
     names, groups = list(dict.fromkeys(command.groups)), partition.groups
     for name in names:
-        if name not in groups.by_name and name not in groups.forbidden:
+        if groups.find(name) is None and name not in groups.forbidden:
             raise NotFound(f"there is no group {name!r} in `{partition.name}`")
-    present = [groups.by_name[name] for name in names if name in groups.by_name]
+    present = [group for group in map(groups.find, names) if group is not None]
     rules.close_groups(partition, present, [name for name in names if name in groups.forbidden])
     return Done(len(present))
 

@@ -69,7 +69,11 @@ def pick(view: View, take: Take, last_call: bool) -> Choice | None:
     might_fill = view.rows >= min(max_rows, enough) or len(view.ready) >= max_units or take.max_tokens
     if not (might_fill or last_call or view.gated or view.partition.settings.max_tries):
         return None
-    drawn, units, full = _draw(view, take, max_rows, max_units)
+    if view.plain and view.query.order.by == "oldest" and not (take.max_tokens or view.settings.max_tries):
+        drawn, present = first(view.pool, max_rows), view.partition.rows
+        units, full = [[present[unit]] for unit in drawn], len(drawn) == max_rows
+    else:
+        drawn, units, full = _draw(view, take, max_rows, max_units)
     count = sum(map(len, units))
     if not count or not (full or last_call or count >= enough):
         return None

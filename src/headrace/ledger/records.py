@@ -149,6 +149,7 @@ class Task:
     dealers: dict[str, Dealer] = field(default_factory=dict)  # by ticket
     views: dict[Query, View] = field(default_factory=dict)  # least recently used first
     leases: dict[int, Lease] = field(default_factory=dict)
+    extends: bool = False  # whether it has been seen to, in which case the open cells are its own to close
     done_present: int = 0
     finished: int = 0
     handed: int = 0

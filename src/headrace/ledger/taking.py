@@ -9,7 +9,7 @@ from headrace.ledger.lookup import find_rows, find_task, require_distinct, requi
 from headrace.ledger.partition import Partition
 from headrace.ledger.picking import measure, pick, tidy
 from headrace.ledger.records import Caller
-from headrace.ledger.views import READY, Query, View
+from headrace.ledger.views import OUT, READY, Query, View
 from headrace.protocol.commands import Take
 from headrace.protocol.replies import Ended, Granted
 from headrace.scheduling.where import compile_where
@@ -139,13 +139,20 @@ def _peek(take: Take, view: View) -> Granted | None:
     return granted
 
 
-def _named(caller: Caller, take: Take, refs: list[int | str], view: View) -> Granted | None:
+def _named(caller: Caller, take: Take, refs: list[int | str], view: View) -> Granted | Ended | None:
     """Waits for particular rows; with `min_size`, for some of them. Keys may be yet to come."""
     partition = view.partition
-    find_rows(partition, [ref for ref in refs if isinstance(ref, int) or partition.sealed])
+    if take.instance is not None:  # a stream, which has had some of them
+        present = find_rows(partition, refs, missing_ok=True)
+        to_come = not partition.sealed and take.min_size is not None and any(isinstance(ref, str) for ref in refs)
+        if all(view.judge(row) == OUT for row in present) and not (to_come and len(present) < len(refs)):
+            return Ended()
+    else:
+        find_rows(partition, [ref for ref in refs if isinstance(ref, int) or partition.sealed])
     rows = find_rows(partition, refs, missing_ok=True)
     require_distinct(rows)
-    if take.min_size is None and (finished := [row for row in rows if row.done & view.task.bit]):
+    finished = [row for row in rows if row.done & view.task.bit]
+    if finished and take.min_size is None:
         raise InvalidArgument(f"`{view.task.name}` has finished {finished[0].label} already")
     ready = [row for row in rows if row.id in view.ready and view.judge(row) == READY]
     if len(ready) < (len(refs) if take.min_size is None else take.min_size):

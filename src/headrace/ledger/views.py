@@ -70,14 +70,14 @@ class View:
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
         self._thresholds: Counter[int] = Counter()  # of the waiters
         self._keyed = self.gated or self.watches_leases or task.max_uses > 1 or by not in ("oldest", "random")
-        self._plain = not (self._keyed or self.rationed or query.whole_groups or query.stale or self.where)
+        self.plain = not (self._keyed or self.rationed or query.whole_groups or query.stale or self.where)
         self.refresh(partition.rows.values())
         for group in partition.groups.unclosed.values():
             self.refresh_group(group)
 
     def refresh(self, rows: Iterable[Row]) -> None:
         self.changes += 1
-        if self._plain:
+        if self.plain:
             self._refresh_plain(rows)
         elif self.query.whole_groups:
             for unit in {row.group or row: None for row in rows}:
@@ -85,6 +85,20 @@ class View:
         else:
             for row in rows:
                 self._place(row.id, *self._judge_one(row))
+
+    def withdraw(self, rows: list[Row]) -> None:
+        """`refresh` for rows that the view's task has just taken or finished, which need no judging."""
+        if not self.plain:
+            return self.refresh(rows)
+        self.changes += 1
+        ready, pending, discard = self.ready, self.pending, self.pool.discard
+        for row in rows:
+            if ready.pop(row.id, None):
+                discard(row.id)
+            elif pending:
+                pending.pop(row.id, None)
+        self.rows = len(ready)
+        return None
 
     def refresh_group(self, group: Group) -> None:
         """After the group itself has changed; it may have no rows left."""
@@ -136,6 +150,8 @@ class View:
         if not group.closed and not self.watches_leases:
             return PENDING, []
         verdicts = list(map(self.judge, group.rows))
+        if group.closed and not any(verdicts):
+            return OUT, []
         members = [row for row, verdict in zip(group.rows, verdicts) if verdict != OUT]
         if PENDING in verdicts or not group.closed:
             return PENDING, members

@@ -120,7 +120,8 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
 
     version = lease.version if command.version is None else command.version
     _store(partition, owned, command, version, append=command.done is not None)
-    _close_cells(lease, done, extending=command.done is not None)
+    task.extends |= command.done is not None
+    _close_cells(lease, done)
     first, emitted = state.next_row, 0
     if command.emit is not None and (parents := [row for row in owned if row is not None]):
         _emit(lease, command, replace(command.emit, version=version), parents, done)
@@ -183,9 +184,9 @@ def _check_commit(lease: Lease, command: commands.Commit, given: list[Row], done
                 )
 
 
-def _close_cells(lease: Lease, rows: list[Row], extending: bool) -> None:
-    fields = lease.partition.written.values()
-    names = [f.name for f in fields if f.open and (extending or f.name in lease.terms.partial + lease.terms.writes)]
+def _close_cells(lease: Lease, rows: list[Row]) -> None:
+    fields, declared = lease.partition.written.values(), lease.terms.partial + lease.terms.writes
+    names = [f.name for f in fields if f.open and (lease.task.extends or f.name in declared)]
     if names and rows:
         lease.partition.state.record(facts.CellsClosed(lease.partition.name, rules.ids(rows), names))
 

@@ -12,6 +12,7 @@ from headrace import columns as codec
 from headrace.client import fetching, sending
 from headrace.client.drivers import Operation
 from headrace.client.handle import Handle
+from headrace.client.listing import list_all
 from headrace.client.rows import names, row_tags
 from headrace.client.session import Session
 from headrace.compat.transfer_queue import checkpoints, picking, progress, values, writing
@@ -243,6 +244,9 @@ class AsyncTransferQueueClient:
 
     def _kv_list(self, partition_id: str | None = None) -> Operation[dict[str, dict[str, Tags]]]:
         """`{partition: {key: tag}}`, for one partition or all."""
+        if isinstance(partition_id, str):
+            listing = yield from list_all(self._session, partition_id, keyed_only=True)
+            return {} if listing is None else {partition_id: listing}
         command = commands.List(partition=partition_id, keyed_only=True)
         return (yield from self._session.call(command, Listing)).partitions
 
