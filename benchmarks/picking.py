@@ -46,7 +46,7 @@ def measure(client, terms, settings, backlog, repeats):
 
     def take(rank):
         ranks = Ranks(rank, terms["ranks"], balance="tokens") if "ranks" in terms else None
-        return partition.take("pick", ["x"], **{**terms, "ranks": ranks}, lazy=True, numpy=True, timeout=0)
+        return partition.take("pick", ["x"], **{**terms, "ranks": ranks}, lazy=True, numpy=True, timeout=60)
 
     seconds = []
     for _ in range(repeats + 1):
