@@ -49,10 +49,10 @@ class Checkpoint:
 
     def __init__(self, path: Path, unpickle: bool) -> None:
         self.unpickle = unpickle
-        self._folder, self._files = checkpoint._read_manifest(path)
+        self._folder, self._files = checkpoint.read_manifest(path)
         self._checked: set[tuple[int, int, int]] = set()
         self._state = State()
-        restoring.restore(self._state, restoring.decode(checkpoint._read(self._folder, self._files[0])))
+        restoring.restore(self._state, restoring.decode(checkpoint.read_file(self._folder, self._files[0])))
 
     def partitions(self) -> list[str]:
         return list(self._state.partitions)
@@ -76,7 +76,7 @@ class Checkpoint:
                 stat = os.fstat(file.fileno())
                 # A run that is still going may save to this folder again, and then the checksum no longer matches.
                 if (identity := (pack, stat.st_ino, stat.st_mtime_ns)) not in self._checked:
-                    checkpoint._read(self._folder, self._files[pack])
+                    checkpoint.read_file(self._folder, self._files[pack])
                     self._checked.add(identity)
                 file.seek(offset)
                 if file.readinto(view) != len(view):

@@ -149,7 +149,7 @@ def _contents(path: Path) -> bytes:
         raise CorruptData(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
+def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
     folder = Path(path).expanduser().resolve()
     if not folder.exists() and (_beside(folder, "old") / MANIFEST).exists():
         folder = _beside(folder, "old")
@@ -168,7 +168,7 @@ def _read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
     return folder, manifest.files
 
 
-def _read(folder: Path, file: _File) -> bytes:
+def read_file(folder: Path, file: _File) -> bytes:
     data = _contents(folder / file.name)
     if len(data) != file.size or zlib.crc32(data) != file.crc32:
         problem = (
@@ -180,8 +180,8 @@ def _read(folder: Path, file: _File) -> bytes:
 
 def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     """All the bytes go to the stores, beside the live ones, before the ledger swaps its state in one step."""
-    folder, (image_file, *packs) = _read_manifest(path)
-    image = yield Offload(partial(_read, folder, image_file))
+    folder, (image_file, *packs) = read_manifest(path)
+    image = yield Offload(partial(read_file, folder, image_file))
 
     def step(ticket: Ticket) -> Operation[None]:
         yield from session.targets(ticket)
@@ -190,7 +190,7 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
         channel = yield from session.ledger.acquire()
         try:
             for number, file in enumerate(packs):
-                data = yield Offload(partial(_read, folder, file))
+                data = yield Offload(partial(read_file, folder, file))
                 homes = [
                     stores[(number + copy) % len(stores)] for copy in range(min(session.welcome.replicas, len(stores)))
                 ]
