@@ -15,20 +15,16 @@ from unittest import mock
 
 import pytest
 
+from headrace.cluster import quiet
 from tests.support import eventually
 
 ROOT = Path(__file__).parent.parent
 
 
 def quiet_variables(home):
-    """Ray asks cloud metadata addresses where it runs, even with statistics off, unless it finds this file."""
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
-        "HOME": str(home),
+        **quiet.quiet_variables(Path(home)),
         "RAY_TMPDIR": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # a node's address is loopback
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_memory_monitor_refresh_ms": "0",

@@ -13,6 +13,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from headrace.cluster.quiet import quiet_variables
+
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGE_TIMEOUT_S = 150
@@ -36,16 +38,12 @@ def run(script, folder):
     home, work, log = folder / "home", folder / "work", folder / "output.txt"
     home.mkdir()
     work.mkdir()
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata addresses where it is
     (work / "page.py").write_text(script, encoding="utf-8")
     env = {name: value for name, value in os.environ.items() if not name.startswith(("HEADRACE_", "RAY_"))}
     env.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     env |= {
-        "HOME": str(home),
+        **quiet_variables(home),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{env.get('PATH', os.defpath)}",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray's node address on loopback
     }
     with log.open("wb") as output:
         process = subprocess.Popen(

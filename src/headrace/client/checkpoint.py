@@ -28,7 +28,7 @@ from headrace.protocol import commands
 from headrace.protocol.commands import Write
 from headrace.protocol.replies import Done, Gone, Saved
 from headrace.protocol.types import Positive
-from headrace.store.disk import sync_folder
+from headrace.store.disk import beside, swap_in, write_synced
 
 FORMAT = 1
 MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
@@ -51,10 +51,6 @@ class _Manifest(Struct, forbid_unknown_fields=True):
 
 class _Format(Struct):
     format: int
-
-
-def _beside(folder: Path, suffix: str) -> Path:
-    return folder.with_name(f"{folder.name}.{suffix}")
 
 
 def _is_ours(folder: Path) -> bool:
@@ -87,30 +83,20 @@ def _drafting(draft: Path) -> Iterator[None]:
 
 
 def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
-    with open(folder / name, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    write_synced(folder / name, data)
     return _File(name, len(data), zlib.crc32(data))
 
 
 def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
-    """Between the two renames the previous checkpoint is at `.old`, where a load looks for it."""
-    manifest, old = _Manifest(FORMAT, files), _beside(folder, "old")
+    manifest = _Manifest(FORMAT, files)
     manifest.crc32 = manifest.checksum()
     _write(draft, MANIFEST, msgspec.json.encode(manifest))
-    sync_folder(draft)
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    draft.rename(folder)
-    sync_folder(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
+    swap_in(draft, folder)
 
 
 def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     folder = Path(path).expanduser().resolve()
-    draft = _beside(folder, "tmp")
+    draft = beside(folder, "tmp")
 
     def step(ticket: Ticket) -> Operation[list[_File]]:
         for leftover in draft.iterdir():
@@ -129,7 +115,7 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
             channel.close()
 
     try:
-        for existing in (folder, draft, _beside(folder, "old")):
+        for existing in (folder, draft, beside(folder, "old")):
             if existing.exists() and not _is_ours(existing):
                 raise InvalidArgument(f"{existing} exists and is not a checkpoint, so a save will not replace it")
         with _drafting(draft):
@@ -151,8 +137,8 @@ def _contents(path: Path) -> bytes:
 
 def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
     folder = Path(path).expanduser().resolve()
-    if not folder.exists() and (_beside(folder, "old") / MANIFEST).exists():
-        folder = _beside(folder, "old")
+    if not folder.exists() and (beside(folder, "old") / MANIFEST).exists():
+        folder = beside(folder, "old")
     if not (folder / MANIFEST).exists() and not (folder / IMAGE).exists():
         raise NoCheckpoint(f"there is no checkpoint at {folder}: it has no {MANIFEST}")
     data = _contents(folder / MANIFEST)

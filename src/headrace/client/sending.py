@@ -121,7 +121,7 @@ def send(
     `amend` makes the command fit the partition's settings, should they be newer than the caller's.
     """
     sized = [each for each in values if each is not None and each.write.nbytes]
-    adds_rows = isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create)
+    adds_rows = commands.may_add_rows(command)
     asked_for_room: list[Ticket] = []
 
     def step(ticket: Ticket) -> Operation[Reply]:
@@ -133,7 +133,7 @@ def send(
                 raise Missed("the writer's host", "it lost the bytes before they were claimed")
             if not isinstance(reply, NoRoom):
                 return reply
-            if isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create):
+            if commands.may_add_rows(command):
                 asked_for_room[:] = [ticket]
                 yield from _be_admitted(session, ticket, command, sum(v.write.nbytes for v in sized), stores, timeout)
             admitted = True

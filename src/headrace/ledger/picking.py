@@ -52,7 +52,7 @@ def tidy(view: View, take: Take) -> None:
         if take.max_staleness is None or take.peek:
             return
         oldest_allowed = partition.version - take.max_staleness
-        stale = [unit for stamp, units in view.ready_by_stamp.items() if stamp < oldest_allowed for unit in units]
+        stale = view.older_than(oldest_allowed)
         if not stale:
             return
         rows = [row for unit in sorted(stale) for row in view.members(unit)]

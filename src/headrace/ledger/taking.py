@@ -129,8 +129,7 @@ def _peek(take: Take, view: View) -> Granted | None:
     """Counts what a take with these terms could have."""
     rows, units = view.rows, len(view.ready)
     if take.max_staleness is not None:
-        oldest_allowed = view.partition.version - take.max_staleness
-        stale = [unit for stamp, each in view.ready_by_stamp.items() if stamp < oldest_allowed for unit in each]
+        stale = view.older_than(view.partition.version - take.max_staleness)
         rows, units = rows - sum(view.ready[unit][0] for unit in stale), units - len(stale)
     if (rows < (take.batch_size or 1) or units < (take.groups or 1)) and not view.exhausted() and not take.poll:
         return None

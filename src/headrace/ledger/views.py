@@ -244,6 +244,10 @@ class View:
         special = self.rationed or self.passed or self.task.dealers or self.has_choosers
         return bool(self.rows >= min(self._thresholds, default=1) or partition.sealed or changed or special)
 
+    def older_than(self, version: int) -> list[int]:
+        """The ready units whose oldest stamp is before this version."""
+        return [unit for stamp, units in self.ready_by_stamp.items() if stamp < version for unit in units]
+
     def exhausted(self) -> bool:
         """Whether no other row can still become ready."""
         partition = self.partition

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeGuard
 
 from msgspec import Meta, Struct
 
@@ -312,6 +312,11 @@ LedgerCommand = (
     | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why | History
     | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed
 )  # fmt: skip
+
+
+def may_add_rows(command: object) -> TypeGuard[Put | Update]:
+    """Such a write waits for room. Any other overdraws, since that is how room gets freed."""
+    return isinstance(command, Put) or (isinstance(command, Update) and command.create)
 
 
 def writes_of(command: object) -> list[Write]:

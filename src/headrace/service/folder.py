@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from headrace.errors import CorruptData, InvalidArgument, OutOfSpace, Unavailable
-from headrace.store.disk import sync_folder
+from headrace.store.disk import sync_folder, write_synced
 
 FORMAT = 1
 LOCK_PATIENCE_SECONDS = 1.0  # a process that has just been killed takes a moment to let go
@@ -87,10 +87,7 @@ class StateFolder:
             return
         draft = self.path / "identity.draft"
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(identity))
-                file.flush()
-                os.fsync(file.fileno())
+            write_synced(draft, msgspec.json.encode(identity), 0o600)
             draft.rename(self._file)
             sync_folder(self.path)
             with suppress(PermissionError):

@@ -22,7 +22,7 @@ from headrace.ledger import Ledger
 from headrace.ledger.facts import AnyFact, Fact
 from headrace.protocol import commands
 from headrace.settings import KIB, MIB
-from headrace.store.disk import sync_folder, write_at
+from headrace.store.disk import sync_folder, write_at, write_synced
 
 log = logging.getLogger("headrace")
 
@@ -159,10 +159,7 @@ class Journal:
         draft, self._snapshot_bytes = self._folder / "snapshot.draft", len(image)
         try:
             fd = os.open(self._path("journal", following), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(record(image))
-                file.flush()
-                os.fsync(file.fileno())
+            write_synced(draft, record(image), 0o600)
             sync_folder(self._folder)
             draft.rename(self._path("snapshot", following))
         except OSError as error:

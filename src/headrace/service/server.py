@@ -143,7 +143,7 @@ class Server(FrontDesk):
             return connection.receive_payload([memoryview(image)], partial(self._load, visitor, command, image))
         if node is None or payload != sum(write.nbytes for write in writes) or any(write.stores for write in writes):
             raise InvalidArgument(f"a payload of {payload} bytes does not belong to this call")
-        adds_rows = isinstance(command, commands.Put) or (isinstance(command, commands.Update) and command.create)
+        adds_rows = commands.may_add_rows(command)
         if not node.has_room(payload, overdraw=not adds_rows):
             return self.refuse(visitor, NoRoom(), payload)
         extents: list[int] = []

@@ -26,6 +26,29 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
+def write_synced(path: Path, data: bytes | bytearray | memoryview, mode: int = 0o666) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f"{path.name}.{suffix}")
+
+
+def swap_in(draft: Path, folder: Path) -> None:
+    """Between the two renames the previous folder is at `.old`, where a load looks for it."""
+    old = beside(folder, "old")
+    sync_folder(draft)
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    draft.rename(folder)
+    sync_folder(folder.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
 def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:

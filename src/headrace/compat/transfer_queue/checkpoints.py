@@ -19,7 +19,7 @@ from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import Rules
 from headrace.compat.transfer_queue.picking import call_hook
 from headrace.errors import CorruptData, InvalidArgument, InvalidType, NoCheckpoint
-from headrace.store.disk import sync_folder
+from headrace.store.disk import beside, swap_in, write_synced
 
 METADATA, STATE, SAMPLER_STATE = "metadata.json", "headrace", "sampler_state.pkl"
 PathLike = str | os.PathLike[str]
@@ -29,22 +29,11 @@ def _resolved(path: PathLike) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f"{path.name}.{suffix}")
-
-
-def _write(path: Path, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def save_state(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     folder = _resolved(path)
     yield from checkpoint.save(session, folder / STATE)
     if rules.has_sampler_process:
-        _write(folder / SAMPLER_STATE, pickle.dumps((yield from call_hook(session, "save_checkpoint"))))
+        write_synced(folder / SAMPLER_STATE, pickle.dumps((yield from call_hook(session, "save_checkpoint"))))
 
 
 def load_state(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
@@ -61,7 +50,7 @@ def load_state(session: Session, rules: Rules, path: PathLike) -> Operation[None
 
 def save(session: Session, rules: Rules, path: PathLike, metadata: Mapping[str, Any] | None) -> Operation[None]:
     folder = _resolved(path)
-    draft, old = _beside(folder, "tmp"), _beside(folder, "old")
+    draft = beside(folder, "tmp")
     if folder.exists() and not (folder / METADATA).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InvalidArgument(f"{folder} exists and is not a checkpoint, so a save will not replace it")
     try:
@@ -71,22 +60,16 @@ def save(session: Session, rules: Rules, path: PathLike, metadata: Mapping[str, 
     shutil.rmtree(draft, ignore_errors=True)
     try:
         yield from save_state(session, rules, draft)
-        _write(draft / METADATA, notes.encode())
-        sync_folder(draft)
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        draft.rename(folder)
-        sync_folder(folder.parent)
-        shutil.rmtree(old, ignore_errors=True)
+        write_synced(draft / METADATA, notes.encode())
+        swap_in(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def load(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     folder = _resolved(path)
-    if not folder.exists() and (_beside(folder, "old") / METADATA).exists():
-        _beside(folder, "old").rename(folder)  # a save was cut off between its two renames
+    if not folder.exists() and (beside(folder, "old") / METADATA).exists():
+        beside(folder, "old").rename(folder)  # a save was cut off between its two renames
     if not (folder / METADATA).exists():
         problem = f"it has no {METADATA}" if folder.exists() else "the directory was not found"
         raise NoCheckpoint(f"there is no checkpoint at {folder}: {problem}")

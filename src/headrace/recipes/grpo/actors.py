@@ -14,6 +14,7 @@ from typing import Any
 
 from headrace import cluster
 from headrace.cluster.finding import running_ray
+from headrace.cluster.quiet import quiet_variables
 from headrace.errors import Error, InvalidArgument, Unavailable
 from headrace.recipes.grpo.crew import Watch, work
 from headrace.recipes.grpo.plan import Job
@@ -43,15 +44,10 @@ def service() -> Iterator[cluster.Cluster]:
 
 
 def _quiet_variables(home: Path) -> dict[str, str]:
-    """Ray asks cloud metadata addresses where it runs, even with statistics off, unless this file is in its home."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
-        "HOME": str(home),
+        **quiet_variables(home),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),  # downloaded models
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is loopback
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     }
 
