@@ -4,7 +4,10 @@ import os
 import pytest
 
 import headrace
+from headrace.cluster import quiet
 from tests.support import Processes
+
+os.environ.update(quiet.BEFORE_IMPORT)  # here, because collecting the tests imports Ray
 
 _names = itertools.count()
 

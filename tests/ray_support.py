@@ -37,7 +37,9 @@ class RayCluster:
 
     def __init__(self, ip="127.0.0.1"):
         from ray.cluster_utils import Cluster
+        from ray.util import get_node_ip_address
 
+        assert ip != "127.0.0.1" or get_node_ip_address() == ip, "Ray was imported before quiet.BEFORE_IMPORT was set"
         self._ip, self._home = ip, tempfile.mkdtemp(prefix="ray")  # short, since sockets go below it
         self._variables = quiet_variables(self._home)
         self._cluster = Cluster()
