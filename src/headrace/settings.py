@@ -23,6 +23,7 @@ MAX_TAG_BYTES = 1 * MIB
 MAX_RANKS = 65536
 INLINE_BYTES = 256 * KIB  # up to here, bytes in the call beat a second trip for shared memory
 INLINE_READ_BYTES = 96 * KIB  # less, because a read from shared memory needs no second trip
+LONG_WAIT_SECONDS = 60.0  # from here, a wait logs its reason
 
 ADDRESS_VARIABLE = "HEADRACE_ADDRESS"
 SECRET_VARIABLE = "HEADRACE_SECRET"

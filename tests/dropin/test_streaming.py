@@ -65,6 +65,40 @@ def test_a_put_ends_the_pause_after_an_empty_fetch(start, monkeypatch):
         assert waiting.result() == [[0, 1, 2, 3]] and calls == [0, 0, 0]
 
 
+@pytest.mark.parametrize("fetched", [True, False])
+def test_a_finite_stream_ends_if_its_partition_is_cleared_before_it_looks_again(start, fetched):
+    client, fetches = start(), []
+    client.put(numbered(4 if fetched else 3), partition_id="p")
+
+    def fetch(**arguments):
+        fetches.append(default_fetch_batch_fn(**arguments))
+        if len(fetches) == (1 if fetched else 2):
+            client.clear_partition("p")  # as a driver does once the last stage has finished
+        if len(fetches) == 8:
+            client.put(numbered(4), partition_id="p")
+        return fetches[-1]
+
+    dataset = dataset_of(start.conf, fetch_batch_fn=fetch)
+    assert served(dataset) == ([[0, 1], [2, 3]] if fetched else [])
+    assert served(dataset) == [[0, 1], [2, 3]]  # the next loop waits for a new partition of that name
+
+
+def test_a_long_wait_is_logged_once_with_its_reason(start, monkeypatch, caplog):
+    monkeypatch.setattr("headrace.compat.transfer_queue.streaming.LONG_WAIT_SECONDS", 0.0)
+    client, fetches = start(), []
+    client.put(numbered(3), partition_id="p")
+
+    def fetch(**arguments):
+        fetches.append(default_fetch_batch_fn(**arguments))
+        if len(fetches) == 2:
+            client.put(numbered(1), partition_id="p")
+        return fetches[-1]
+
+    assert served(dataset_of(start.conf, fetch_batch_fn=fetch), 2) == [[0, 1], [2, 0]]
+    [line] = [record.message for record in caplog.records if "still waiting" in record.message]
+    assert "t last polled for 4 rows and 3 are ready" in line
+
+
 def test_data_and_metadata_are_cut_alike():
     data = batch(ids=jagged(*range(10)), text=NonTensorStack(*"abcdefghij"))
     meta = tq.BatchMeta(range(10), ["p"] * 10)

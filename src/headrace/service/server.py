@@ -21,11 +21,11 @@ from headrace.service.fleet import SWEEPS_PER_TIMEOUT, Fleet
 from headrace.service.frontdesk import FrontDesk, Visitor
 from headrace.service.journal import Journal
 from headrace.service.node import StoreNode
+from headrace.settings import LONG_WAIT_SECONDS
 from headrace.store.blobs import Missing
 
 log = logging.getLogger("headrace")
 
-LONG_WAIT_SECONDS = 60.0
 MAX_IMAGE_BYTES = 2**31
 _EPOCH = time.time() - time.monotonic()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +20,12 @@ from headrace.compat.transfer_queue.faces import blocking
 from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.samplers import require_rank
 from headrace.compat.transfer_queue.values import row_count
-from headrace.errors import InvalidArgument, Timeout
+from headrace.errors import InvalidArgument, NotFound, Timeout
 from headrace.protocol import commands
-from headrace.protocol.replies import Watched
+from headrace.protocol.replies import Texts, Watched
+from headrace.settings import LONG_WAIT_SECONDS
+
+log = logging.getLogger("headrace")
 
 
 def default_fetch_batch_fn(
@@ -65,6 +71,14 @@ def _pause(client: TransferQueueClient, partition: str, changes: int) -> Operati
         return changes
 
 
+@blocking
+def _why(client: TransferQueueClient, partition: str, task: str) -> Operation[str]:
+    try:
+        return (yield from client._session.call(commands.Why(partition=partition, task=task), Texts)).values[0]
+    except NotFound as error:
+        return f"{task} waits, but {error}"
+
+
 class StreamingDataset(IterableDataset[Any]):
     """Micro-batches for one rank of one task, as `(TensorDict, BatchMeta)`, as soon as their rows are ready."""
 
@@ -95,6 +109,7 @@ class StreamingDataset(IterableDataset[Any]):
         self.buffer: list[tuple[Any, Any]] = []
         self.batch_index = 0
         self._tq_client: TransferQueueClient | None = None
+        self._has_met_partition = False
 
     def _connect(self) -> TransferQueueClient:
         if self._tq_client is None:
@@ -113,10 +128,11 @@ class StreamingDataset(IterableDataset[Any]):
             data, meta = self.buffer[self.batch_index]
             self.batch_index += 1
             yield from process(data, meta, micro_batch_size=self.micro_batch_size)
+        self._has_met_partition = False
 
     def _fetch(self, client: TransferQueueClient) -> bool:
         """Waits for a batch, and adds it to the buffer. False at the end."""
-        changes = -1
+        changes, log_at = -1, time.monotonic() + LONG_WAIT_SECONDS
         while True:
             # Asked before the fetch, so that a batch which a peer consumed meanwhile is still found in the cache.
             over = self.should_check_consumption_status and (
@@ -134,10 +150,18 @@ class StreamingDataset(IterableDataset[Any]):
             )
             if data is not None:
                 self.buffer.append((data, meta))
+                self._has_met_partition = True
                 return True
             if over:
                 return False
             changes = _pause(client, self.partition_id, changes)
+            if changes:
+                self._has_met_partition = True
+            elif self._has_met_partition and self.should_check_consumption_status:
+                return False  # a driver clears a step once its last stage is done, which may be before this one looks
+            if time.monotonic() >= log_at:
+                log.warning("still waiting: %s", _why(client, self.partition_id, self.task_name))
+                log_at = math.inf
 
     def reset(self) -> None:
         """Rewinds, to serve the buffer again."""
@@ -146,6 +170,7 @@ class StreamingDataset(IterableDataset[Any]):
     def step(self, partition_id: str) -> None:
         """Moves on to another partition."""
         self.buffer, self.batch_index, self.partition_id = [], 0, partition_id
+        self._has_met_partition = False
 
 
 def _unchanged(item: Any) -> Any:
