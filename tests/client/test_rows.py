@@ -173,6 +173,34 @@ def test_a_change_of_tags_wakes_a_filtered_take(part, background):
     assert waiting.result().rows == [ids[1]]
 
 
+@pytest.mark.parametrize("whole_groups", [False, True])
+def test_a_filtered_stream_waits_for_a_tag_that_an_earlier_task_may_set(client, name, background, whole_groups):
+    part = client.partition(name, tasks=["reward", "update"], group_size=1)
+    part.put(numbered(4), tags=[{"source": source} for source in ("math", "math", "math", "chat")])
+    part.seal()
+    terms = {"where": {"source": "math", "score": {">": 0}}, "whole_groups": whole_groups}
+    why = blocked(part, "update", ["n"], 4, **terms)
+    assert "3 lack the tag `score`, which `reward` may still set; 1 does not match the filter" in why
+
+    waiting = background(drain, part, "update", ["n"], 4, timeout=30, **terms)
+    await_waiters(part, "update")
+    take(part, "reward", ["n"], 2).commit(tags=[{"score": 0}, {"score": 1}])
+    take(part, "reward", ["n"], 1).commit()  # it is too late for this one to get the tag
+    assert numbers(waiting.result()) == [[1]]
+
+
+def test_a_filtered_stream_does_not_wait_for_later_tasks(client, name):
+    part = client.partition(name, tasks=["reward", "update"])
+    part.put(numbered(2), tags=[{"score": 1}, {}])
+    part.seal()
+    assert numbers(drain(part, "reward", ["n"], 2, where={"score": 1})) == [[0]]
+
+
+def test_a_take_of_named_rows_says_that_the_filter_holds_it(part):
+    rows = part.put(numbered(1), tags={"score": 0})
+    assert "1 does not match the filter" in blocked(part, "work", ["n"], rows=rows, where={"score": 1})
+
+
 def test_where_accepts_numpy_scalars(part):
     part.put(numbered(3), tags=[{"step": step} for step in np.arange(3)])
     assert part.count({"step": {"<": np.int64(2)}}) == 2

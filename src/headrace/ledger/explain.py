@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain, islice
 
 from headrace.ledger.lookup import near, no_partition
@@ -27,12 +28,13 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
     count = len(view.ready) if command.groups else view.rows
     ready = f"{_many(count, 'row') if command.max_tokens else count} {'is' if count == 1 else 'are'} ready"
     otherwise = "is at work" if view.task.leases else "has no worker"
-    verb = "waits for" if waiting else f"{otherwise}; it last asked for"
+    verb = "waits for" if waiting else "last polled for" if command.poll else f"{otherwise}; it last asked for"
     clauses = [f"{who} {verb} {_amount(command)} and {ready}"]
     if command.rows is not None:
         named = [partition.keys.get(ref) if isinstance(ref, str) else partition.rows.get(ref) for ref in command.rows]
         clauses += [f"key {ref!r} has not been put" for ref, row in zip(command.rows, named) if row is None][:3]
-        clauses += _missing_fields(view, [row for row in named if row is not None])
+        present = [row for row in named if row is not None]
+        clauses += _missing_fields(view, present) + _missing_tags(view, present) + _filtered(view, present)
     else:
         clauses += _pending(view)
     clauses += _held_back(view, command)
@@ -79,16 +81,29 @@ def _pending(view: View) -> list[str]:
     groups = [partition.groups.by_id[u] for u in units if view.query.whole_groups and u in partition.groups.by_id]
     whole = {group.id for group in groups}
     rows = [row for group in groups for row in group.rows] + [partition.rows[u] for u in units if u not in whole]
-    clauses = _missing_fields(view, rows)
+    clauses = _missing_fields(view, rows) + _missing_tags(view, rows)
     if clauses and len(view.pending) > SAMPLE:
         clauses[0] = f"of the first {len(rows)} that are not, {clauses[0]}"
     if unclosed := [group for group in groups if not group.closed]:
         verb = "is" if len(unclosed) == 1 else "are"
         clauses.append(f"{_many(len(unclosed), 'group')} {verb} incomplete ({_shortfall(partition, unclosed[0])})")
-    if view.where is not None:
-        filtered = sum(view.judge(row) == FILTERED for row in islice(partition.rows.values(), SAMPLE))
-        if filtered:
-            clauses.append(f"{filtered} {'does' if filtered == 1 else 'do'} not match the filter")
+    return clauses + _filtered(view, islice(partition.rows.values(), SAMPLE))
+
+
+def _filtered(view: View, rows: Iterable[Row]) -> list[str]:
+    count = sum(view.judge(row) == FILTERED for row in rows) if view.where else 0
+    return [f"{count} {'does' if count == 1 else 'do'} not match the filter"] if count else []
+
+
+def _missing_tags(view: View, rows: list[Row]) -> list[str]:
+    rows = [row for row in rows if view.judge(row) == PENDING and not view.need & ~row.ready]
+    clauses = []
+    for name in view.take.where or ():
+        if lacking := [row for row in rows if name not in row.tags]:
+            due = (task for task in view.partition.tasks.values() if task.bit & view.taggers & ~lacking[0].done)
+            setters = " or ".join(f"`{task.name}`" for task in due)
+            verb = "lacks" if len(lacking) == 1 else "lack"
+            clauses.append(f"{len(lacking)} {verb} the tag `{name}`, which {setters} may still set")
     return clauses
 
 

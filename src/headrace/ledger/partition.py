@@ -107,14 +107,14 @@ class Partition:
     def refresh(self, rows: list[Row], task: Task | None = None) -> None:
         """Tells the views. With `task`, only that task's hold on the rows has changed."""
         for view in self.views:
-            if task is None or view.task is task or view.watches_leases:
+            if task is None or view.task is task or view.watches_leases or view.taggers & task.bit:
                 view.refresh(rows)
 
     def _withdraw(self, rows: list[Row], task: Task) -> None:
         for view in self.views:
             if view.task is task:
                 view.withdraw(rows)
-            elif view.watches_leases:
+            elif view.watches_leases or view.taggers & task.bit:
                 view.refresh(rows)
 
     def _announce(self, rows: list[Row]) -> None:

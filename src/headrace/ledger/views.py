@@ -18,7 +18,7 @@ from headrace.protocol.commands import Take
 from headrace.protocol.options import Order
 from headrace.protocol.tags import visible
 from headrace.scheduling.pools import Ordered, Pool, Uniform, Weighted
-from headrace.scheduling.where import compile_where
+from headrace.scheduling.where import compile_undecided, compile_where
 
 if TYPE_CHECKING:
     from headrace.ledger.partition import Partition
@@ -52,6 +52,10 @@ class View:
         self.settings = partition.settings
         self.take = take  # the latest, for explanations
         self.where = compile_where(take.where)
+        self._undecided = compile_undecided(take.where or {})
+        declared = partition.settings.tasks or ()
+        earlier = declared[: declared.index(task.name)] if self.where and task.name in declared else ()
+        self.taggers = sum({partition.task(name).bit for name in earlier})  # may yet set the tags that it tests
         self.need = partition.bits(query.fields)
         generates = task is partition.generator and not query.peek
         self.gated = generates and partition.settings.gate is not None
@@ -133,7 +137,9 @@ class View:
             if not self.query.peek:
                 self.passed.add(row.id)
             return OUT
-        return READY if self.where is None or self.where(row.tags) else FILTERED
+        if self.where is None or self.where(row.tags):
+            return READY
+        return PENDING if self.taggers & ~row.done and self._undecided(row.tags) else FILTERED
 
     def passes_over(self, row: Row) -> bool:
         """Whether emitted rows stand in for this one."""

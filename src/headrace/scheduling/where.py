@@ -46,6 +46,12 @@ def compile_where(where: Mapping[str, Any] | None) -> Filter | None:
     return _all_of(tests) if tests else None
 
 
+def compile_undecided(where: Mapping[str, Any]) -> Filter:
+    """A test for tags that fail `where`: whether they do so only for want of some that have not been set."""
+    tests = {name: compile_where({name: condition}) for name, condition in where.items()}
+    return lambda tags: all(test(tags) for name, test in tests.items() if test and name in tags)
+
+
 def _all_of(tests: list[Filter]) -> Filter:
     # Nested closures beat a generator for every row; halving keeps the nesting shallow.
     if len(tests) == 1:
