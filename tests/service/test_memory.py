@@ -93,6 +93,17 @@ def test_many_writers_take_turns_to_spill(serve, tmp_path, durable):
         eventually(lambda: not [*tmp_path.glob("state/blobs/*"), *tmp_path.glob("spill/*/*-*")])
 
 
+def test_a_put_keeps_its_timeout_while_readers_hold_all_memory(serve, tmp_path):
+    with headrace.connect(serve(capacity_bytes=MIB, spill_dir=tmp_path).address) as client:
+        train = client.partition("train")
+        views = [train.get(train.put(rows([n], 800 * KIB)), numpy=True, zero_copy=True) for n in range(2)]
+        with pytest.raises(headrace.Timeout, match="being written or read"):
+            train.put(rows([2], 800 * KIB), timeout=0.1)
+        views.clear()
+        train.put(rows([3], 800 * KIB))
+        assert sorted(contents(train)) == [0, 1, 3]
+
+
 def test_spill_files_go_with_their_service(serve, tmp_path):
     killed = serve(spill_dir=tmp_path)
     [orphan] = tmp_path.iterdir()

@@ -68,6 +68,7 @@ class Staging:
         """Returns whether there was room."""
         write.blob, write.stores = new_blob(), stores
         reserve = storage.Reserve(blob=write.blob, nbytes=write.nbytes, overdraw=overdraw, new_rows=new_rows)
+        reserve.patience = self._ticket.remaining()
         if len(stores) == 1:
             return (yield from self._stage_on(stores[0], reserve, parts))
         return all((yield Together([self._stage_on(store, reserve, parts) for store in stores])))

@@ -17,6 +17,7 @@ class Reserve(Command, kw_only=True):
     nbytes: Positive
     overdraw: bool = False
     new_rows: bool = False  # so that a failing disk stops puts before it stops commits
+    patience: float | None = None  # seconds that the caller has left
 
 
 class Upload(Reserve, kw_only=True):

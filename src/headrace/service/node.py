@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
+import math
 import mmap
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from headrace.errors import Error, InternalError, InvalidArgument, NotFound, OutOfSpace, Unavailable
+from headrace.errors import Error, InternalError, InvalidArgument, NotFound, OutOfSpace, Timeout, Unavailable
 from headrace.protocol import storage
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Delivery, Done, Failed, Gone, NoRoom, Reply, Reserved
@@ -147,15 +148,21 @@ class StoreNode:
 
     async def _reserve_after_spilling(self, connection: Connection, command: storage.Reserve) -> Reply | None:
         why = ", none of which can spill while it is being written or read"
+        given_up = time.monotonic() + (math.inf if command.patience is None else command.patience)
         try:
             await self._spill(self.store.capacity - command.nbytes)
-            deadline = time.monotonic() + CROWDED_SECONDS
+            deadline = min(time.monotonic() + CROWDED_SECONDS, given_up)
             while await self._waited_for_others(connection, command.nbytes, deadline):
                 await self._spill(self.store.capacity - command.nbytes)
         except Error as error:
             if command.new_rows and not self.has_room(command.nbytes, overdraw=False):
                 raise OutOfSpace(f"the store at {self._status.address} is full, and {error}") from None
             why = f", and {error}"
+        else:
+            if time.monotonic() >= given_up and not self.has_room(command.nbytes, overdraw=True):
+                raise Timeout(
+                    f"the store at {self._status.address} has {format_bytes(self.store.arena.used)} in use{why}"
+                )
         return None if connection.closed else self._reserve(connection, command, why)
 
     async def _waited_for_others(self, connection: Connection, nbytes: int, deadline: float) -> bool:
