@@ -130,6 +130,14 @@ def test_dapo_refuses_a_reward_that_it_cannot_judge(client, name):
     assert part.status().dropped == {"uniform": 2}
 
 
+def test_dapo_warns_once_of_a_name_that_is_nearly_the_one_it_judges(client, name, caplog):
+    part = client.partition(name, group_size=2, drop_uniform="outcomes")
+    part.put(numbered(4))
+    for batch in (take(part, "score", ["n"], 2) for _ in range(2)):
+        batch.commit({"outcome": [1.0, 1.0]})
+    assert caplog.messages == ["drop_uniform judges `outcomes`, and will not see `outcome`, which was just written"]
+
+
 def test_a_filtered_group_is_refilled_through_the_gate(client, name):
     part = client.partition(name, group_size=2, tasks=["rollout", "update"], gate=headrace.Gate(2), drop_uniform="r")
     part.put(numbered(4), repeat=2)

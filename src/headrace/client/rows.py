@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 from headrace import columns as codec
@@ -13,6 +16,8 @@ from headrace.protocol.commands import NewRows
 from headrace.protocol.options import PartitionSettings
 from headrace.protocol.tags import Tags
 from headrace.settings import MAX_ROWS_PER_CALL
+
+log = logging.getLogger("headrace")
 
 Columns = Any  # a dict of columns, or a TensorDict
 TagsArgument = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -89,7 +94,17 @@ def mirrored(
         except InvalidArgument as error:
             raise type(error)(f"drop_uniform judges field `{judged}`, but {error}") from None
         encoded = [{judged: total, **each} for total, each in zip(sums, encoded or [{}] * count)]
+    elif judged is not None and not any(judged in each for each in encoded or ()):
+        written = (*(() if columns is None else columns.keys()), *(encoded[0] if encoded else ()))
+        _warn_if_misspelt(judged, tuple(name for name in written if isinstance(name, str)))
     return encoded
+
+
+@lru_cache(256)  # so that each is logged once
+def _warn_if_misspelt(judged: str, written: tuple[str, ...]) -> None:
+    """Not an error, since a later stage may yet write that very name."""
+    if near := get_close_matches(judged, written, n=1, cutoff=0.8):
+        log.warning("drop_uniform judges `%s`, and will not see `%s`, which was just written", judged, near[0])
 
 
 def new_rows(rows: Rows, settings: PartitionSettings | None, repeat: int = 1) -> tuple[NewRows, Values | None]:
