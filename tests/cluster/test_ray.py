@@ -204,6 +204,8 @@ def test_a_service_whose_ledger_lost_its_node_resumes_on_another(ray_nodes, tmp_
     finally:
         ray_nodes.remove_node(node)
     assert cluster.find() is None
+    with pytest.raises(headrace.Unavailable, match="lost with its ledger's node"):
+        headrace.connect()  # rather than a private service, which would swallow rows
     with cluster.start(**settings), headrace.connect() as client:
         assert read_all(client.partition("rows")) == [0, 1]
 

@@ -64,6 +64,25 @@ def test_killing_the_controller_resets_the_system_and_a_bad_config_holds_no_name
     assert fetch(tq.get_client(), 2) == [1, 2]
 
 
+@pytest.mark.slow
+def test_stores_go_only_to_nodes_with_the_required_resource(ray_node):  # noqa: F811
+    def config(resource):
+        return {"backend": {"SimpleStorage": {"required_node_resource": resource}}}
+
+    with pytest.raises(ValueError, match="`storage`"):
+        tq.init(config("storage"))
+    node = ray_node.add_node(resources={"storage": 1})
+    try:
+        tq.init(config("storage"))
+        tq.kv_put("a", "p", {"x": torch.arange(3)})
+        assert tq.kv_batch_get(["a"], "p")["x"][0].tolist() == [0, 1, 2]
+        with headrace.connect() as native:
+            assert [store.node for store in native.status().stores] == [node.node_id]
+        tq.close()
+    finally:
+        ray_node.remove_node(node)
+
+
 def test_a_native_service_is_shared_and_outlives_close():
     with cluster.start(), headrace.connect() as native:
         tq.init()

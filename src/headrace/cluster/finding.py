@@ -17,6 +17,7 @@ NAMESPACE = "headrace"  # not the job's own, so that any job of the Ray cluster 
 DEFAULT_NAME = "headrace"
 START_SECONDS = 600.0
 STOP_SECONDS = 60.0
+_HOME_KEY = b"headrace:ledger_node"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Cluster:
         if actor is not None and (ray := running_ray()) is not None:
             with suppress(ray.exceptions.RayError):
                 ray.get(actor.stop.remote(), timeout=STOP_SECONDS)
+                note_home(self._name, None)
             with suppress(ray.exceptions.RayError):  # the handle may be of an earlier Ray session
                 ray.kill(actor)
 
@@ -119,9 +121,29 @@ def find_default() -> Cluster | None:
         raise Unavailable(
             "a forked process cannot ask Ray for the service: connect before forking, or pass the address"
         )
-    if found is None and (ray := running_ray()) and ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        log.warning("this Ray cluster has no service, so this task gets a private one; see headrace.cluster.start")
+    if found is None and (ray := running_ray()) is not None:
+        if _went_with_its_node(ray):
+            raise Unavailable(
+                "this Ray cluster's service was lost with its ledger's node; call headrace.cluster.start()"
+            )
+        if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+            log.warning("this Ray cluster has no service, so this task gets a private one; see headrace.cluster.start")
     return found
+
+
+def note_home(name: str, node: str | None) -> None:
+    """Ray forgets a named actor whose node has gone, which would look as if no service had been started."""
+    from ray.experimental import internal_kv
+
+    if name == DEFAULT_NAME:
+        internal_kv._internal_kv_put(_HOME_KEY, (node or "").encode())
+
+
+def _went_with_its_node(ray: Any) -> bool:
+    from ray.experimental import internal_kv
+
+    node = (internal_kv._internal_kv_get(_HOME_KEY) or b"").decode()
+    return bool(node) and not any(each["NodeID"] == node and each["Alive"] for each in ray.nodes())
 
 
 def secret_of(address: str) -> str | None:

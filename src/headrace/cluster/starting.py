@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, ask, check_name, running_ray
+from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, ask, check_name, note_home, running_ray
 from headrace.errors import Error, InvalidArgument, InvalidType, Unavailable
 from headrace.settings import SECRET_VARIABLE, parse_settings
 
@@ -36,7 +36,8 @@ def start(
     from headrace.cluster.supervisors import Ended, LedgerSupervisor, Plan, on_node
 
     plan = Plan(uuid.uuid4().hex, settings, pickled, node_resource)
-    supervisor = on_node(LedgerSupervisor, ray.get_runtime_context().get_node_id()).options(
+    node = ray.get_runtime_context().get_node_id()
+    supervisor = on_node(LedgerSupervisor, node).options(
         name=name, namespace=NAMESPACE, get_if_exists=True, lifetime="detached" if detached else "non_detached"
     )
     problem: object = "other callers kept closing it"
@@ -48,7 +49,9 @@ def start(
             problem = error
             continue
         if answer is not None and not isinstance(answer, Error):
-            return Cluster(name, actor, answer, created=answer.starter == plan.starter)
+            if created := answer.starter == plan.starter:
+                note_home(name, node)
+            return Cluster(name, actor, answer, created)
         ray.kill(actor)
         if answer is not None and not isinstance(answer, Ended):
             raise answer
