@@ -112,6 +112,14 @@ def test_dapo_drops_groups_of_several_rows_with_equal_rewards(client, name, give
     assert (part.status().dropped, part.status().dropped_groups) == ({"uniform": 3}, {"uniform": 1})
 
 
+def test_dapo_judges_what_is_left_when_one_row_is_dropped_alone(client, name):
+    part = client.partition(name, group_size=3, drop_uniform="reward")
+    part.put(numbered(3))
+    take(part, "reward", ["n"], 2).commit({"reward": [1.0, 1.0]})
+    take(part, "reward", ["n"], 1).drop("overlong", whole_group=False)
+    assert part.status().dropped == {"overlong": 1, "uniform": 2}
+
+
 def test_dapo_is_not_fooled_by_rounding(client, name):
     part = client.partition(name, group_size=3, drop_uniform="reward")
     ids = part.put({"reward": np.array([0.1, 0.1, 0.1, 0.1, 0.1, np.nextafter(0.1, 1)])})

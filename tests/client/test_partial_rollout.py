@@ -92,6 +92,35 @@ def test_a_dropped_group_gives_its_place_in_the_quota_to_another(client, name):
     assert numbers(drain(part, "update", ["n"], 4, until="step")) == [[1, 2]]
 
 
+def test_no_group_is_replaced_once_a_stage_has_left_the_step(client, name):
+    part = client.partition(name, tasks=["rollout", "ref", "update"], quota=2)
+    part.put(numbered(4))
+    take(part, "rollout", ["n"], 4).commit()
+    for batch in part.stream("ref", ["n"], 1, until="step", numpy=True):
+        batch.commit({"ref": [0]})
+    take(part, "update", ["ref"], 1).drop("bad")
+    assert numbers(drain(part, "update", ["n", "ref"], 4, until="step")) == [[1]]
+    part.advance()
+    assert numbers(drain(part, "ref", ["n"], 4, until="step")) == [[2, 3]]
+
+
+@pytest.mark.parametrize("how", ["restart", "load"])
+def test_a_commit_closes_the_same_cells_after_a_restart_or_load(serve, tmp_path, how):
+    service = serve(state_dir=tmp_path / "state")
+    with headrace.connect(service.address) as client:
+        part = client.partition("train")
+        part.put(numbered(1))
+        take(part, "rollout", ["n"], 1).extend({"response": tokens([2]), "log_probs": tokens([2])}, done=False)
+        if how == "restart":
+            service.close()
+            serve(state_dir=tmp_path / "state")
+        else:
+            client.save(tmp_path / "saved")
+            client.load(tmp_path / "saved")
+        take(part, "rollout", ["n"], 1, partial=["response"], timeout=30).commit()
+        assert plain(take(part, "update", ["response", "log_probs"], 1)["log_probs"]) == [[2, 2]]
+
+
 FINAL = {"A": (2, 11), "B": (3, 4), "C": (1, 2), "D": (4, 3), "E": (9, 2), "F": (3, 1), "G": (5, 1), "H": (2, 12)}
 
 

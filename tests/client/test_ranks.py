@@ -176,3 +176,74 @@ def test_the_staleness_bound_holds_for_a_rank_that_comes_late(part):
     take(part, "update", ["n"], 2, ranks=Ranks(0, 2), max_staleness=0)
     part.advance()
     assert plain(take(part, "update", ["n"], 2, ranks=Ranks(1, 2), max_staleness=0).mask) == [False]
+
+
+def test_a_share_that_ages_before_its_rank_comes_is_regenerated_if_asked(part):
+    part.put(numbered(2))
+    take(part, "rollout", ["n"], 2).commit({"out": [0, 0]})
+    terms = {"max_staleness": 0, "on_stale": "regenerate"}
+    take(part, "update", ["out"], 2, ranks=Ranks(0, 2), **terms)
+    part.advance()
+    assert plain(take(part, "update", ["out"], 2, ranks=Ranks(1, 2), **terms).mask) == [False]
+    assert plain(take(part, "rollout", ["n"], 1)["n"]) == [1]
+
+
+def test_a_rank_that_gave_back_only_masked_rows_resumes_with_the_others(part):
+    part.put(numbered(1))
+    part.seal()
+    for batch in shares(part, ["n"], 2, 2):
+        batch.release()
+    assert [len(drain(part, "update", ["n"], 2, ranks=Ranks(rank, 2))) for rank in (1, 0)] == [1, 1]
+
+
+def test_each_filter_has_an_end_of_its_own(part):
+    part.put(numbered(4), tags=[{"level": n // 2} for n in range(4)])
+    part.seal()
+    for rank in range(2):  # the first is through both before the second begins
+        for level in range(2):
+            batches = drain(part, "update", ["n"], 2, ranks=Ranks(rank, 2), where={"level": level})
+            assert numbers(batches) == [[2 * level + rank]]
+
+
+def in_step(streams):
+    """Each global batch of the streams, which must all end together."""
+    return zip(*streams, strict=True)
+
+
+@pytest.mark.parametrize(("size", "peers"), [(1, 1), (2, 1), (1, 2)])
+def test_rows_that_a_ranked_stream_releases_come_in_a_later_batch(client, name, size, peers):
+    part = client.partition(name, tasks=["update"])
+    part.put(numbered(6))
+    part.seal()
+    seats = [Ranks(rank, size, peers, peer) for rank in range(size) for peer in range(peers)]
+    for batches in in_step([part.stream("update", ["n"], 2, ranks=seat, numpy=True, timeout=0) for seat in seats]):
+        for batch in batches[:peers] if batches[0].index == 0 else ():
+            batch.release()
+    assert (part.status().tasks["update"].finished, part.count()) == (6, 0)
+
+
+def test_peers_that_move_on_part_by_part_finish_every_row(client, name):
+    part = client.partition(name, tasks=["update"])
+    part.put(numbered(8))
+    part.seal()
+    terms = {"micro_batch_size": 2, "numpy": True, "timeout": 30}
+    peers = [
+        headrace.StreamingDataset(part, "update", ["n"], 4, ranks=Ranks(0, 1, 2, peer), **terms) for peer in (0, 1)
+    ]
+    assert [numbers(batches) for batches in in_step(peers)] == [[[n, n + 1]] * 2 for n in range(0, 8, 2)]
+    assert part.count() == 0
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_streams_that_were_a_batch_apart_go_on_in_step_after_a_load(serve, tmp_path, order):
+    with headrace.connect(serve().address) as client:
+        part = client.partition("train")
+        part.put(numbered(6))
+        part.seal()
+        client.save(tmp_path / "saved")
+        streams = [part.stream("update", ["n"], 2, ranks=Ranks(rank, 2), numpy=True, timeout=0) for rank in range(2)]
+        for rank in (0, 1, 0):
+            next(streams[rank]).commit()
+        client.load(tmp_path / "saved")
+        seen = [sorted(numbers(batches)) for batches in in_step([streams[rank] for rank in order])]
+        assert seen == [[[0], [1]], [[2], [3]], [[4], [5]]]

@@ -117,3 +117,11 @@ def test_a_dropped_row_returns_its_credit_to_the_producer(limited):
     take(limited, "filter", ["n"], 1).drop("bad")
     limited.put(numbered(1), timeout=0)
     assert limited.count() == 5
+
+
+def test_a_commit_skips_a_batch_that_was_evicted_meanwhile(client, name):
+    part = client.partition(name, uses={"update": None}, keep_rows=2)
+    ids = part.put(numbered(2))
+    batch = take(part, "update", ["n"], 2)
+    part.put(numbered(2, 2))
+    assert batch.commit(tags={"error": 0.5}).skipped == ids

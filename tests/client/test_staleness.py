@@ -100,6 +100,43 @@ def test_a_prompt_that_yields_no_rows_returns_its_credit(client, name):
     assert part.status().dropped == {"empty": 2}
 
 
+def test_a_dropped_group_of_emitted_rows_returns_its_prompts_credit(client, name):
+    part = client.partition(name, tasks=["agent", "update"], group_size=2, gate=Gate(2), drop_uniform="reward")
+    part.put(numbered(4), repeat=2)
+    take(part, "agent", ["n"], 4).commit(emit={"reward": [1.0, 1.0, 0.0, 1.0]})
+    assert plain(take(part, "agent", ["n"], 4)["n"]) == [2, 2]
+
+
+@pytest.mark.parametrize("amount", [{"groups": 1}, {"batch_size": 2}], ids=str)
+def test_a_prompt_is_kept_until_the_rows_emitted_for_it_are_trained_or_regenerated(client, name, amount):
+    part = client.partition(name, tasks=["agent", "update"], generator="agent")
+    part.put(numbered(1))
+    part.seal()
+    terms = {"max_staleness": 0, "on_stale": "regenerate", **amount}
+    take(part, "agent", ["n"], 1).commit(emit={"turn": ["old", "old"]})
+    part.advance()
+    blocked(part, "update", ["turn"], **terms)
+    take(part, "agent", ["n"], 1).commit(emit={"turn": ["new", "new"]})
+    assert [batch["turn"] for batch in drain(part, "update", ["turn"], **terms)] == [["new", "new"]]
+    assert part.count() == 0
+
+
+@pytest.mark.parametrize("ranks", [None, headrace.Ranks(0, 1)], ids=["alone", "ranked"])
+def test_a_sealed_stream_stays_open_while_another_worker_may_regenerate_its_rows(client, another_client, name, ranks):
+    part = client.partition(name, tasks=["rollout", "update"])
+    trainer, terms = another_client().partition(name), {"max_staleness": 0, "on_stale": "regenerate"}
+    part.put(numbered(2))
+    part.seal()
+    take(part, "rollout", ["n"], 2, ranks=ranks).commit({"out": [0, 0]})
+    take(trainer, "update", ["out"], 1, **terms).commit()
+    assert "`update` may still regenerate" in blocked(part, "rollout", ["n"], 2, ranks=ranks)
+    trainer.advance()
+    blocked(trainer, "update", ["out"], 1, **terms)
+    take(part, "rollout", ["n"], 2, ranks=ranks).commit({"out": [1]})
+    assert take(trainer, "update", ["out"], 1, **terms)["out"] == [1]
+    assert take(part, "rollout", ["n"], 2, ranks=ranks) is None
+
+
 def test_a_released_group_is_not_charged_twice(client, name):
     part = client.partition(name, group_size=2, generator="rollout", gate=Gate(1))
     part.put(numbered(3), repeat=2)

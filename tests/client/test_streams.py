@@ -189,6 +189,48 @@ def test_the_emitting_task_gets_its_own_rows_only_if_it_asks(part, again, expect
     assert numbers(seen) == expected
 
 
+@pytest.mark.parametrize("tasks", [None, ["agent", "update"]])
+def test_a_later_task_that_has_finished_a_parent_still_gets_its_children(client, name, tasks):
+    part, trained = client.partition(name, tasks=tasks), []
+    part.put({"seen": ["prompt"]})
+    for turn in range(3):
+        take(part, "agent", ["seen"], 1).commit(emit=headrace.Rows({"seen": ["tool"], "turn": [turn]}, again=turn < 2))
+        batch = take(part, "update", ["turn"], 1)
+        trained += batch["turn"]
+        batch.commit()
+    assert trained == [0, 1, 2]
+
+
+def test_an_earlier_task_that_has_finished_a_parent_does_not_wait_for_its_children(client, name):
+    part = client.partition(name, tasks=["filter", "agent", "update"])
+    part.put(numbered(1))
+    part.seal()
+    take(part, "filter", ["n"], 1).commit()
+    take(part, "agent", ["n"], 1).commit(emit={"turn": ["a"]})
+    assert take(part, "filter", ["n"], 1) is None
+
+
+@pytest.mark.parametrize("tasks", [None, ["agent", "update"]])
+def test_a_session_that_goes_on_from_its_own_rows_comes_once_and_whole(client, name, tasks):
+    part = client.partition(name, tasks=tasks, emitters=["agent"])
+    part.put({"seen": ["prompt"]}, groups="session")
+    part.close_groups("session")
+    take(part, "agent", ["seen"], 1).commit(emit=headrace.Rows({"seen": ["tool"], "turn": [0]}, again=True))
+    assert "1 group may still grow" in blocked(part, "update", ["turn"], groups=1)
+    take(part, "agent", ["seen"], 1).commit(emit={"turn": [1]})
+    assert take(part, "update", ["turn"], groups=1)["turn"] == [0, 1]
+
+
+def test_no_task_waits_for_the_declared_output_of_one_that_passed_a_parent_over(client, name):
+    part = client.partition(name, tasks=["agent", "reward", "update"])
+    part.put(numbered(1), groups="session")
+    part.seal()
+    take(part, "agent", ["n"], 1).commit({"turns": [2]}, emit={"turn": ["a", "b"]})
+    take(part, "reward", ["turn"], 2, writes="reward").commit({"reward": [0, 1]})
+    assert [batch["reward"] for batch in drain(part, "update", ["reward"], groups=1)] == [[0, 1]]
+    assert part.count() == 0
+
+
 def test_a_refused_emit_refuses_the_whole_commit(part):
     part.put(numbered(1), keys=["taken"])
     batch = take(part, "agent", ["n"], 1)

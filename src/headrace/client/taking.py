@@ -128,8 +128,9 @@ def take(terms: Terms, kind: type[B]) -> Operation[B | None]:
 
 def following(terms: Terms, batch: BatchOperations) -> Terms:
     """The terms for the batch after this one."""
-    index = None if batch.index is None else batch.index + 1
-    command = replace(terms.command, instance=batch._lease.instance, index=index)
+    command = replace(terms.command, instance=batch._lease.instance)
+    if batch.index is not None:
+        command.index, command.follows = batch.index + 1, batch._lease.serial
     return terms._replace(command=command)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -26,21 +27,27 @@ def attempt(caller: Caller, take: Take, ranks: Ranks, view: View) -> Granted | E
             raise InvalidArgument(f"`{view.task.name}` is being taken by {dealer.size} ranks, not {ranks.size}")
         dealer = None
     dealer = dealer or Dealer(ranks.size)
-    index = _next_for(dealer, caller, ranks) if take.index is None else take.index
+    index, where = take.index, view.query.where
+    if index is None or (take.follows is not None and take.follows < view.partition.state.loaded_at):
+        index = _next_for(dealer, caller, ranks)  # a load begins the count again
+    elif take.follows is not None:
+        _forfeit_passed(caller, take, ranks, view, dealer, index)
+    if index >= dealer.ends.get(where, math.inf):
+        return Ended()
     deal = dealer.deals.get(index)
     if deal is None or (deal.retired and not any(row.state == PRESENT for s in deal.shares for row in s.rows)):
-        if dealer.end is not None and index >= dealer.end:
-            return Ended()
         if index < dealer.next_index and not take.keep:
             raise InvalidArgument(
                 f"batch {index} of `{view.task.name}` has been had by all its ranks and peers; "
                 f"the next is {dealer.next_index}, and leaving out the index resumes there"
             )
         if not _deal(take, ranks, view, index):
-            if not _over(view, take):
+            if not _over(view, take) or view.regenerator(caller.session):
                 return None
             name, task = view.partition.name, view.task.name
-            view.partition.state.record(facts.DealingEnded(name, task, take.ticket, ranks.size, dealer.next_index))
+            view.partition.state.record(
+                facts.DealingEnded(name, task, take.ticket, ranks.size, dealer.next_index, where)
+            )
             return Ended()
         deal = view.task.dealers[take.ticket].deals[index]
     return _serve(caller, take, ranks, view, deal)
@@ -61,6 +68,17 @@ def _next_for(dealer: Dealer, caller: Caller, ranks: Ranks) -> int:
     reader = (caller.session, ranks.peer)
     unseen = (i for i, deal in dealer.deals.items() if not deal.retired and reader not in deal.shares[ranks.rank].had)
     return min(unseen, default=dealer.next_index)
+
+
+def _forfeit_passed(caller: Caller, take: Take, ranks: Ranks, view: View, dealer: Dealer, index: int) -> None:
+    """A rank cannot redo a batch alone, so rows that it gave back and went on without go to a later one."""
+    if dealer.ends and ranks.size * ranks.peers > 1:
+        return  # others may have seen the end, so the rows wait for the next loop
+    for share in [deal.shares[ranks.rank] for deal in dealer.deals.values() if deal.index < index]:
+        share.gone_on.add((caller.session, ranks.peer))
+        if share.left and not share.readers and len(share.gone_on) >= share.deal.peers:
+            rows = [row.id for row in share.own_rows if view.task.held.get(row.id) is share]
+            view.partition.state.record(facts.Forfeited(view.partition.name, view.task.name, take.ticket, rows))
 
 
 def _final(view: View, take: Take) -> bool:
@@ -149,7 +167,7 @@ def _serve(caller: Caller, take: Take, ranks: Ranks, view: View, deal: Deal) -> 
         oldest_allowed = view.partition.version - take.max_staleness
         held = [row for row in share.own_rows if view.task.held.get(row.id) is share]
         if stale := [row for row in held if row.stamp is not None and row.stamp < oldest_allowed]:
-            rules.drop(view.partition, stale, "stale")
+            rules.retire_stale(view.partition, stale, oldest_allowed, regenerate=take.on_stale == "regenerate")
     if deal.keep:
         rows, masked = [row for row in share.rows if row.state == PRESENT], list[int]()
     else:

@@ -39,6 +39,8 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
         clauses += _pending(view)
     clauses += _held_back(view, command)
     clauses += _leased(view.task, state, session)
+    if partition.sealed and (regenerator := view.regenerator(session)):
+        clauses.append(f"`{regenerator.name}` may still regenerate stale rows")
     if partition.aside:
         clauses.append(f"{_many(len(partition.aside), 'row')} set aside after too many tries")
     if not partition.sealed and not _has_enough(view, command):
@@ -87,6 +89,8 @@ def _pending(view: View) -> list[str]:
     if unclosed := [group for group in groups if not group.closed]:
         verb = "is" if len(unclosed) == 1 else "are"
         clauses.append(f"{_many(len(unclosed), 'group')} {verb} incomplete ({_shortfall(partition, unclosed[0])})")
+    if growing := sum(map(view.is_growing, groups)):
+        clauses.append(f"{_many(growing, 'group')} may still grow by emitted rows")
     return clauses + _filtered(view, islice(partition.rows.values(), SAMPLE))
 
 

@@ -114,6 +114,10 @@ class Enrolled(PartitionFact):
     groups: list[int]
 
 
+class StepClosed(PartitionFact):
+    """The quota enrols no other group in this version."""
+
+
 class Sealed(PartitionFact):
     pass
 
@@ -147,6 +151,15 @@ class DealingEnded(PartitionFact):
     ticket: str
     size: int
     index: int
+    where: bytes
+
+
+class Forfeited(PartitionFact):
+    """Rows that a rank gave back and went on without, for a later global batch."""
+
+    task: str
+    ticket: str
+    rows: list[int]
 
 
 class Dissolved(PartitionFact):
@@ -225,5 +238,5 @@ AnyFact = (
     Configured | Added | Wrote | CellsClosed | Erased | Tagged | Succeeded | Finished | Unfinished | Removed
     | Regenerated | SetAside | GroupsClosed | GroupsForbidden | DeadlineSet | Enrolled | Sealed | Cleared | Advanced
     | Dealt | DealingEnded | Dissolved | Leased | Unleased | Answered | SessionOpened | SessionClosed | StoreJoined
-    | BlobsLost | Copied | Evicted | Loaded
+    | BlobsLost | Copied | Evicted | Loaded | StepClosed | Forfeited
 )  # fmt: skip

@@ -29,6 +29,7 @@ class Groups:
         self.candidates = Ordered()  # for the quota: complete, and not yet enrolled
         self.enrolled: dict[int, Group] = {}
         self.step = (0, 0)  # a version, and the groups enrolled during it
+        self.closed_step: int | None = None  # the latest version whose end some stage has been told of
 
     # Membership
 
@@ -174,6 +175,12 @@ class Groups:
             self.set_deadline(group, settings.group_timeout, "deadline")
         self.review(group)
 
+    def inherit_credit(self, groups: list[Group]) -> None:
+        """For groups that the generator has emitted: their prompts paid, and a drop must return that."""
+        for group in groups:
+            group.started = True
+            self.review(group)
+
     def refund(self, group: Group) -> None:
         """Returns the group's credit at the gate and its place in the quota."""
         if group.started:
@@ -218,6 +225,8 @@ class Groups:
         return ahead if gate.max_running is None else min(ahead, gate.max_running - len(self.running))
 
     def quota_left(self) -> int:
+        if self.closed_step == self._partition.version:
+            return 0
         version, count = self.step
         return (self._partition.settings.quota or 0) - (count if version == self._partition.version else 0)
 

@@ -77,7 +77,7 @@ class DealerImage(Struct):
     ticket: str
     size: int
     next_index: int
-    end: int | None
+    ends: dict[bytes, int]
     sessions: list[int]
     deals: list[DealImage]
 
@@ -97,6 +97,7 @@ class TaskImage(Struct):
     max_staleness_seen: int
     dealers: list[DealerImage]
     leases: list[LeaseImage]
+    extends: bool
 
 
 class PartitionImage(Struct):
@@ -114,6 +115,7 @@ class PartitionImage(Struct):
     forbidden: list[tuple[int | str | None, str, float]]
     admitted: int | None
     step: tuple[int, int]
+    closed_step: int | None
     emitted_by: list[str]
     rows_put: int
     owed: float
@@ -143,3 +145,4 @@ class Image(Struct):
     partitions: list[PartitionImage]
     sessions: list[SessionImage] = []
     stores: list[StoreStatus] = []
+    loaded_at: int = 0

@@ -85,6 +85,14 @@ class Partition:
             task = self.tasks[name] = Task(name, 1 << len(self.tasks))
         return task
 
+    def task_bits(self, names: Iterable[str]) -> int:
+        return sum({self.task(name).bit for name in names})
+
+    def earlier(self, task: Task) -> tuple[str, ...]:
+        """The tasks that are declared before this one."""
+        declared = self.settings.tasks or ()
+        return declared[: declared.index(task.name)] if task.name in declared else ()
+
     def unfinished(self, task: Task) -> int:
         return len(self.rows) - task.done_present - sum(not row.done & task.bit for row in self.aside.values())
 
@@ -96,7 +104,7 @@ class Partition:
         self.views.clear()  # waiters make new ones, under the new settings
         for task in (self.nobody, *self.tasks.values()):
             task.views.clear()
-        self.all_done = sum({self.task(name).bit for name in settings.tasks or ()})
+        self.all_done = self.task_bits(settings.tasks or ())
         self.generator = self.task(settings.generator) if settings.generator else None
         for name, uses in (settings.uses or {}).items():
             self.task(name).max_uses = uses or math.inf
@@ -107,14 +115,14 @@ class Partition:
     def refresh(self, rows: list[Row], task: Task | None = None) -> None:
         """Tells the views. With `task`, only that task's hold on the rows has changed."""
         for view in self.views:
-            if task is None or view.task is task or view.watches_leases or view.taggers & task.bit:
+            if task is None or view.task is task or view.follows(task):
                 view.refresh(rows)
 
     def _withdraw(self, rows: list[Row], task: Task) -> None:
         for view in self.views:
             if view.task is task:
                 view.withdraw(rows)
-            elif view.watches_leases or view.taggers & task.bit:
+            elif view.follows(task):
                 view.refresh(rows)
 
     def _announce(self, rows: list[Row]) -> None:
@@ -158,6 +166,8 @@ class Partition:
             late = self.groups.assign(rows, new.groups, new.repeat, fact.emitter is not None)
         else:
             self.groups.adopt(self.groups.by_id[fact.group], rows)
+        if self.generator is not None and fact.emitter == self.generator.name:
+            self.groups.inherit_credit([group for group in groups_of(rows) if group.id >= fact.first])
         self.refresh(rows)
         for reason, doomed in late.items():
             self.remove(doomed, reason)
@@ -382,7 +392,7 @@ class Partition:
                     row.done &= ~task.bit
                     task.done_present -= 1
             for dealer in task.dealers.values():
-                dealer.end = None
+                dealer.ends.clear()
         for row in with_groups([row for row in rows if row.state == SET_ASIDE]):
             row.state, row.tries = PRESENT, 0
             self.aside.pop(row.id, None)

@@ -45,6 +45,8 @@ def tidy(view: View, take: Take) -> None:
         view.passed.clear()
         if passed:
             partition.state.record(facts.Finished(partition.name, view.task.name, rules.ids(passed), "succeeded"))
+            if take.writes:  # which these rows will now never get
+                partition.state.record(facts.Succeeded(partition.name, rules.ids(passed), list(take.writes)))
             rules.free_finished(partition, passed)
     while True:
         if view.rationed and len(groups.candidates) and groups.quota_left() > 0:

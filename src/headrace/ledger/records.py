@@ -111,6 +111,7 @@ class Share:
     version: int
     had: list[tuple[int, int]] = field(default_factory=list)  # (session, peer) of everyone who fetched it
     readers: int = 0  # leases on it now
+    gone_on: set[tuple[int, int]] = field(default_factory=set)  # (session, peer) of streams that have passed it
     session = 0  # so that it is nobody's own lease
 
     @property
@@ -135,7 +136,7 @@ class Dealer:
     size: int
     deals: dict[int, Deal] = field(default_factory=dict)
     next_index: int = 0
-    end: int | None = None
+    ends: dict[bytes, int] = field(default_factory=dict)  # by filter, since one may end where another goes on
     sessions: set[int] = field(default_factory=set)  # that have taken part
 
 

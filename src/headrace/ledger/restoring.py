@@ -28,6 +28,7 @@ def restore(state: State, saved: image.Image, packs: dict[int, Write] | None = N
     """Fills a state that has no partitions. `packs` says where a checkpoint's bytes now lie; `shift` renumbers rows."""
     state.next_row = max(state.next_row, saved.next_row + shift)
     state.next_serial = max(state.next_serial, saved.next_serial)
+    state.loaded_at = saved.loaded_at
     state.counters = {name: Counter(value) for name, value in saved.counters.items()}
     for store in saved.stores:
         state.blobs.stores[store.id] = replace(store, stored_bytes=0)
@@ -80,6 +81,7 @@ def load(state: State, saved: image.Image, packs: list[Write], service: int) -> 
         partition.dismantle()
     state.partitions = {}
     restore(state, saved, by_number, shift)
+    state.loaded_at = state.next_serial
     for name, partition in state.partitions.items():
         # The same instance, so that streams go on over the loaded rows.
         partition.instance = instances.get(name, state.next_serial)
@@ -170,7 +172,7 @@ class _Builder:
     def _build_groups(self) -> None:
         groups, saved = self._partition.groups, self._saved
         groups.forbidden = {name: (reason, expected) for name, reason, expected in saved.forbidden}
-        groups.admitted, groups.step = saved.admitted, saved.step
+        groups.admitted, groups.step, groups.closed_step = saved.admitted, saved.step, saved.closed_step
         for each in saved.groups:
             rows = [self._rows[row] for row in each.rows]
             group = Group(each.id + self._shift, each.name, rows, each.arrived, each.closed)
@@ -191,9 +193,10 @@ class _Builder:
     def _build_task(self, task: Task, saved: image.TaskImage) -> None:
         task.uses = {self._rows[row].id: uses for row, uses in saved.uses.items()}
         task.finished, task.handed, task.max_staleness_seen = saved.finished, saved.handed, saved.max_staleness_seen
+        task.extends = saved.extends
         task.done_present = sum(1 for row in self._partition.rows.values() if row.done & task.bit)
         for each in saved.dealers:
-            dealer = task.dealers[each.ticket] = Dealer(each.size, {}, each.next_index, each.end, set(each.sessions))
+            dealer = task.dealers[each.ticket] = Dealer(each.size, {}, each.next_index, each.ends, set(each.sessions))
             for dealt in each.deals:
                 deal = dealer.deals[dealt.index] = Deal(dealer, dealt.index, dealt.peers, dealt.keep, [], dealt.retired)
                 deal.shares = [self._share(task, deal, share) for share in dealt.shares]

@@ -86,6 +86,12 @@ def close_after_seal(partition: Partition) -> None:
             close_groups(partition, list(partition.groups.unclosed.values()))
 
 
+def close_step(partition: Partition) -> None:
+    """A stage is leaving this step, and would miss any group that replaced a dropped one."""
+    if partition.groups.closed_step != partition.version:
+        partition.state.record(facts.StepClosed(partition.name))
+
+
 def give_back(lease: Lease, rows: list[Row], how: str) -> None:
     partition = lease.partition
     partition.state.record(facts.Unleased(lease.terms.lease, ids(rows), how))

@@ -58,6 +58,7 @@ def snapshot(state: State, service: int) -> image.Image:
         [_partition(partition, None) for partition in state.partitions.values()],
         [image.SessionImage(session.id, session.worker, session.last) for session in state.sessions.values()],
         list(state.blobs.stores.values()),
+        state.loaded_at,
     )
 
 
@@ -98,6 +99,7 @@ def _partition(partition: Partition, packer: _Packer | None) -> image.PartitionI
         forbidden=[(name, reason, expected) for name, (reason, expected) in groups.forbidden.items()],
         admitted=groups.admitted,
         step=groups.step,
+        closed_step=groups.closed_step,
         emitted_by=sorted(partition.emitted_by),
         rows_put=partition.rows_put,
         owed=partition.owed + due_again,
@@ -167,7 +169,9 @@ def _task(task: Task, whole: bool) -> image.TaskImage:
     ]
     dealers = [_dealer(task, ticket, dealer, whole) for ticket, dealer in task.dealers.items()]
     kept = [dealer for dealer in dealers if whole or dealer.deals]
-    return image.TaskImage(task.name, task.uses, task.finished, task.handed, task.max_staleness_seen, kept, leases)
+    return image.TaskImage(
+        task.name, task.uses, task.finished, task.handed, task.max_staleness_seen, kept, leases, task.extends
+    )
 
 
 def _dealer(task: Task, ticket: str, dealer: Dealer, whole: bool) -> image.DealerImage:
@@ -184,4 +188,4 @@ def _dealer(task: Task, ticket: str, dealer: Dealer, whole: bool) -> image.Deale
                 shares.append(image.ShareImage(plan, held, share.version, share.had if whole else []))
             deals.append(image.DealImage(deal.index, deal.peers, deal.keep, deal.retired, shares))
     sessions = sorted(dealer.sessions) if whole else []
-    return image.DealerImage(ticket, dealer.size, dealer.next_index, dealer.end if whole else None, sessions, deals)
+    return image.DealerImage(ticket, dealer.size, dealer.next_index, dealer.ends if whole else {}, sessions, deals)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from headrace.ledger import facts
 from headrace.ledger.blobs import Blobs
 from headrace.ledger.partition import Partition
-from headrace.ledger.records import Counter, Deal, Dealer, Lease, Row, Session, Share
+from headrace.ledger.records import DROPPED, Counter, Deal, Dealer, Lease, Row, Session, Share
 from headrace.ledger.timers import Timers
 from headrace.ledger.totals import Totals
 from headrace.protocol.status import Event
@@ -31,6 +31,7 @@ class State:
         self.timers = Timers()
         self.next_row = 0
         self.next_serial = 1  # leases and instances of partitions
+        self.loaded_at = 0  # leases with a lower serial are from before the latest load
         self.history: deque[Event] = deque()
         self._history_ids = 0
         self.noted = 0  # events, those that the history has forgotten included
@@ -117,7 +118,9 @@ def _removed(state: State, partition: Partition, fact: facts.Removed) -> None:
 def _evicted(state: State, partition: Partition, fact: facts.Evicted) -> None:
     state.note("dropped", partition, fact.rows, detail="evicted")
     partition.tally_drop("evicted", len(fact.rows))
-    partition.remove(partition.find(fact.rows), None)
+    partition.remove(rows := partition.find(fact.rows), None)
+    for row in rows:
+        row.state = DROPPED  # so that a commit skips it, as it does any other dropped row
 
 
 def _regenerated(state: State, partition: Partition, fact: facts.Regenerated) -> None:
@@ -156,6 +159,10 @@ def _enrolled(state: State, partition: Partition, fact: facts.Enrolled) -> None:
         partition.refresh(group.rows)
 
 
+def _step_closed(state: State, partition: Partition, fact: facts.StepClosed) -> None:
+    partition.groups.closed_step = partition.version
+
+
 def _sealed(state: State, partition: Partition, fact: facts.Sealed) -> None:
     partition.sealed = True
 
@@ -190,7 +197,13 @@ def _dealt(state: State, partition: Partition, fact: facts.Dealt) -> None:
 
 
 def _dealing_ended(state: State, partition: Partition, fact: facts.DealingEnded) -> None:
-    partition.task(fact.task).dealers.setdefault(fact.ticket, Dealer(fact.size)).end = fact.index
+    partition.task(fact.task).dealers.setdefault(fact.ticket, Dealer(fact.size)).ends[fact.where] = fact.index
+
+
+def _forfeited(state: State, partition: Partition, fact: facts.Forfeited) -> None:
+    task = partition.task(fact.task)
+    task.dealers[fact.ticket].ends.clear()
+    partition.hand_back(task, partition.find(fact.rows))
 
 
 def _dissolved(state: State, partition: Partition, fact: facts.Dissolved) -> None:
@@ -252,9 +265,11 @@ def _unleased(state: State, fact: facts.Unleased) -> None:
     if fact.how in facts.BLAMED:
         for row in unfinished:
             row.tries += 1
+    lease.task.extends |= fact.how == "extended"
+    due = unfinished or not lease.terms.rows  # a share of masked rows alone must keep its rank in step too
     if unfinished and (share is None or fact.how == "extended"):
         partition.hand_back(lease.task, unfinished)
-    elif unfinished and share and seat and fact.how in facts.GIVEN_UP and (lease.session, seat.peer) in share.had:
+    elif due and share and seat and fact.how in facts.GIVEN_UP and (lease.session, seat.peer) in share.had:
         share.had.remove((lease.session, seat.peer))  # the share stays reserved for whoever plays this rank next
     partition.let_go(rows)
     if not lease.rows:
@@ -317,11 +332,13 @@ _ON_PARTITION: dict[type, Callable[[State, Partition, Any], None]] = {
     facts.GroupsForbidden: _groups_forbidden,
     facts.DeadlineSet: _deadline_set,
     facts.Enrolled: _enrolled,
+    facts.StepClosed: _step_closed,
     facts.Sealed: _sealed,
     facts.Cleared: _cleared,
     facts.Advanced: _advanced,
     facts.Dealt: _dealt,
     facts.DealingEnded: _dealing_ended,
+    facts.Forfeited: _forfeited,
     facts.Dissolved: _dissolved,
     facts.Leased: _leased,
 }

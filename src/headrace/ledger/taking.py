@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace.errors import InvalidArgument
-from headrace.ledger import dealing
+from headrace.ledger import dealing, rules
 from headrace.ledger.granting import describe_rows, finish, grant
 from headrace.ledger.lookup import find_rows, find_task, require_distinct, require_field_room
 from headrace.ledger.partition import Partition
@@ -98,7 +98,10 @@ def attempt(caller: Caller, take: Take, view: View) -> Granted | Ended | None:
     exhausted, step_over = view.exhausted(), view.step_exhausted()
     choice = pick(view, take, last_call=exhausted or step_over)
     if choice is None:
-        return Ended() if (exhausted or (step_over and take.until == "step")) and drained(view, caller) else None
+        if step_over and take.until == "step" and drained(view, caller):
+            rules.close_step(view.partition)
+            return Ended()
+        return Ended() if exhausted and drained(view, caller) and not awaits_regeneration(caller, take, view) else None
     rows, micro = choice.rows, None
     if take.micro_tokens:
         micro = list(filter(None, dealing.split_by_tokens([rows], take, measure(view.partition, take))[0]))
@@ -123,6 +126,10 @@ def prepare(view: View, take: Take) -> None:
 def drained(view: View, caller: Caller) -> bool:
     """Whether nothing is left but the caller's own leases."""
     return not view.rows and all(holder.session == caller.session for holder in view.task.held.values())
+
+
+def awaits_regeneration(caller: Caller, take: Take, view: View) -> bool:
+    return take.until == "end" and view.regenerator(caller.session) is not None
 
 
 def _peek(take: Take, view: View) -> Granted | None:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
 
+from headrace.ledger.groups import groups_of
 from headrace.ledger.records import Group, Row, Task
 from headrace.protocol.commands import Take
 from headrace.protocol.options import Order
@@ -53,9 +54,9 @@ class View:
         self.take = take  # the latest, for explanations
         self.where = compile_where(take.where)
         self._undecided = compile_undecided(take.where or {})
-        declared = partition.settings.tasks or ()
-        earlier = declared[: declared.index(task.name)] if self.where and task.name in declared else ()
-        self.taggers = sum({partition.task(name).bit for name in earlier})  # may yet set the tags that it tests
+        self.taggers = partition.task_bits(partition.earlier(task)) if self.where else 0  # may set tags that it tests
+        self.feeders = _feeders(partition, task) if query.whole_groups else 0
+        self.asker = 0  # the session of the latest take
         self.need = partition.bits(query.fields)
         generates = task is partition.generator and not query.peek
         self.gated = generates and partition.settings.gate is not None
@@ -79,7 +80,13 @@ class View:
         for group in partition.groups.unclosed.values():
             self.refresh_group(group)
 
-    def refresh(self, rows: Iterable[Row]) -> None:
+    def follows(self, other: Task) -> bool:
+        """Whether another task's progress can change what is ready."""
+        return self.watches_leases or bool(
+            other.bit & (self.taggers | (self.feeders if self.partition.emitted_by else 0))
+        )
+
+    def refresh(self, rows: Collection[Row]) -> None:
         self.changes += 1
         if self.plain:
             self._refresh_plain(rows)
@@ -87,6 +94,8 @@ class View:
             for unit in {row.group or row: None for row in rows}:
                 self._place(unit.id, *(self._judge_group(unit) if isinstance(unit, Group) else self._judge_one(unit)))
         else:
+            if self._keeps_parents:
+                rows = [*rows, *(row for group in groups_of(rows) for row in group.rows if row.heirs)]
             for row in rows:
                 self._place(row.id, *self._judge_one(row))
 
@@ -141,8 +150,20 @@ class View:
             return READY
         return PENDING if self.taggers & ~row.done and self._undecided(row.tags) else FILTERED
 
+    @property
+    def _keeps_parents(self) -> bool:
+        """To regenerate emitted rows takes their parent, so that must not be freed while they wait."""
+        return self.query.stale == "regenerate" and bool(self.partition.emitted_by)
+
+    def is_growing(self, group: Group) -> bool:
+        """Whether a session has emitted rows for itself to go on from."""
+        feeders = self.feeders if self.partition.emitted_by else 0
+        return bool(feeders) and any(row.origin.emitted and not row.state and feeders & ~row.done for row in group.rows)
+
     def passes_over(self, row: Row) -> bool:
         """Whether emitted rows stand in for this one."""
+        if self._keeps_parents and row.group and any(self.judge(each) != OUT for each in row.group.rows):
+            return False
         unfinished = not (row.state or row.done & self.task.bit or row.id in self.task.held)
         return unfinished and bool(self.need & ~row.ready & row.heirs)
 
@@ -159,7 +180,7 @@ class View:
         if group.closed and not any(verdicts):
             return OUT, []
         members = [row for row, verdict in zip(group.rows, verdicts) if verdict != OUT]
-        if PENDING in verdicts or not group.closed:
+        if PENDING in verdicts or not group.closed or self.is_growing(group):
             return PENDING, members
         if FILTERED in verdicts or not members:
             return OUT, []
@@ -262,6 +283,15 @@ class View:
         emitters = partition.settings.emitters or ()
         return not any(partition.unfinished(partition.task(name)) for name in emitters if name != self.task.name)
 
+    def regenerator(self, session: int | None) -> Task | None:
+        """A task at work in another process that may yet send rows back through this one."""
+        sessions = self.partition.state.sessions
+        for view in self.partition.views:
+            if view.query.stale == "regenerate" and view.task is not self.task and (view.rows or view.pending):
+                if view.asker != session and view.asker in sessions and sessions[view.asker].attached:
+                    return view.task
+        return None
+
     def step_exhausted(self) -> bool:
         """Whether the quota allows no other row before the next version."""
         groups = self.partition.groups
@@ -270,6 +300,13 @@ class View:
         if self.query.whole_groups:
             return not any(unit in self.pending for unit in groups.enrolled)
         return not any(row.id in self.pending for group in groups.enrolled.values() for row in group.rows)
+
+
+def _feeders(partition: Partition, task: Task) -> int:
+    """The tasks before this one that may emit rows."""
+    settings = partition.settings
+    names = {*(settings.emitters or ()), settings.generator or task.name} - {task.name}
+    return partition.task_bits(sorted(names.intersection(partition.earlier(task)) if settings.tasks else names))
 
 
 def _number(value: Any) -> float | None:

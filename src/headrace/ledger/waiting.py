@@ -129,6 +129,7 @@ class Waits:
             view = waiter.view = taking.view_for(partition, take)
             if filed:
                 self._file(waiter, take.partition)
+        view.asker = waiter.caller.session
         if take.sampler is not None:
             return self.samplers.attempt(waiter, take, view)
         reply = taking.attempt(waiter.caller, take, view)

@@ -11,7 +11,7 @@ from headrace.ledger.lookup import find_lease, find_partition, find_rows, requir
 from headrace.ledger.partition import Partition
 from headrace.ledger.partitions import ensure, settings_for
 from headrace.ledger.reading import group_name
-from headrace.ledger.records import DELETED, PRESENT, Lease, Row
+from headrace.ledger.records import DELETED, PRESENT, Lease, Row, Share
 from headrace.ledger.room import Room, require_unsealed
 from headrace.ledger.state import State
 from headrace.protocol import commands
@@ -109,8 +109,8 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
     given = [row for row in named if row is not None]
     owned = [row if row is not None and lease.owns(row) else None for row in named]
     skipped = [row.id for row, mine in zip(named, owned) if row is not None and mine is None]
-    if command.implicit and _peers_may_write(lease):
-        owned = [None] * len(owned)
+    if command.implicit and lease.share is not None and lease.share.deal.peers > 1:
+        owned = _left_by_peers(lease, lease.share, owned)
     done = [row for row, flag in zip(owned, command.done or owned) if row is not None and flag]
     _check_commit(lease, command, given, done)
     if checks.lacks_judged_tag(partition.settings, command.write, command.tags) or (
@@ -120,8 +120,7 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
 
     version = lease.version if command.version is None else command.version
     _store(partition, owned, command, version, append=command.done is not None)
-    task.extends |= command.done is not None
-    _close_cells(lease, done)
+    _close_cells(lease, done, extends=task.extends or command.done is not None)
     first, emitted = state.next_row, 0
     if command.emit is not None and (parents := [row for row in owned if row is not None]):
         _emit(lease, command, replace(command.emit, version=version), parents, done)
@@ -136,10 +135,12 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
     return Done(emitted, first, skipped)
 
 
-def _peers_may_write(lease: Lease) -> bool:
+def _left_by_peers(lease: Lease, share: Share, rows: list[Row | None]) -> list[Row | None]:
     """A peer that merely moves on must not finish the rows under the peer that is to commit them."""
-    share = lease.share
-    return share is not None and share.deal.peers > 1 and (share.readers > 1 or len(share.had) < share.deal.peers)
+    if len(share.had) < share.deal.peers:
+        return [None] * len(rows)
+    others = [each for each in lease.task.leases.values() if each.share is share and each is not lease]
+    return [None if row is None or any(row.id in each.rows for each in others) else row for row in rows]
 
 
 def _check_commit(lease: Lease, command: commands.Commit, given: list[Row], done: list[Row]) -> None:
@@ -184,17 +185,17 @@ def _check_commit(lease: Lease, command: commands.Commit, given: list[Row], done
                 )
 
 
-def _close_cells(lease: Lease, rows: list[Row]) -> None:
+def _close_cells(lease: Lease, rows: list[Row], extends: bool) -> None:
     fields, declared = lease.partition.written.values(), lease.terms.partial + lease.terms.writes
-    names = [f.name for f in fields if f.open and (lease.task.extends or f.name in declared)]
+    names = [f.name for f in fields if f.open and (extends or f.name in declared)]
     if names and rows:
         lease.partition.state.record(facts.CellsClosed(lease.partition.name, rules.ids(rows), names))
 
 
 def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Row], done: list[Row]) -> None:
     partition, task = lease.partition, lease.task
-    # The new rows continue where their parents are: the stages behind those have nothing to do with them.
-    behind = [t.name for t in partition.tasks.values() if t is task or all(row.done & t.bit for row in parents)]
+    # The new rows continue where their parents are. A later stage gets them even if it has had the parents.
+    passed = [name for name in partition.earlier(task) if all(row.done & partition.task(name).bit for row in parents)]
     groups = groups_of(parents)
     group = groups[0].id if new.groups is None and len(groups) == 1 and all(row.group for row in parents) else None
     emitted = [column.name for column in command.emit_write.columns] if command.emit_write else []
@@ -203,7 +204,7 @@ def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Ro
         partition.state.record(facts.Succeeded(partition.name, rules.ids(done), emitted if wrote else None))
     if not new.count:
         return  # the parents are passed over all the same, or the next stage would wait for them for ever
-    finished_by = [] if command.emit_again else behind
+    finished_by = [] if command.emit_again else [*passed, task.name]
     first = partition.state.next_row
     _add(partition, facts.Added(partition.name, first, new, command.emit_write, task.name, finished_by, group))
 
@@ -236,4 +237,6 @@ def drop(state: State, command: commands.Drop) -> Done:
     rows = [row for row in named if row is not None]
     count = rules.drop(lease.partition, [row for row in rows if lease.owns(row)], command.reason, command.whole_group)
     state.record(facts.Unleased(command.lease, rules.ids(rows), "dropped"))
+    if not command.whole_group:  # what is left of a group may now have all its values
+        rules.filter_uniform(lease.partition, rows)
     return Done(count)

@@ -141,7 +141,7 @@ class Taker:
             if batch is not None or not self._endless:
                 return batch
             # Only a reset, or a new partition of this name, can bring more.
-            self._terms = self._terms._replace(command=replace(command, instance=None, index=None))
+            self._terms = self._terms._replace(command=replace(command, instance=None, index=None, follows=None))
             watch = Watch(partition=command.partition, changed_since=changes, timeout=remaining())
             try:
                 changes = (yield from session.call(watch, Watched)).changes

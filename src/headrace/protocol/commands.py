@@ -118,6 +118,7 @@ class Take(OnPartition, kw_only=True):
     # How they are split.
     ranks: Ranks | None = None
     index: Natural | None = None
+    follows: Natural | None = None  # in a stream, the lease of the batch before `index`
     ticket: Key = ""  # names a separate series of batch indexes
     keep: bool = False  # an index can be asked for again until the partition is cleared
     micro_tokens: Positive | None = None
