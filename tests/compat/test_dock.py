@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import headrace
+from headrace.client.drivers import run
 from headrace.compat.dock import GRPOTransferDock, TopicClient, pad_experience
+from headrace.protocol import commands
+from headrace.protocol.replies import Events
 from tests.support import eventually
 
 COLUMNS, CONSUMERS = ["prompts", "responses", "score"], ["reward", "train"]
@@ -242,3 +245,39 @@ def test_the_old_spelling_of_gbs_train_warns(client):
     with pytest.warns(DeprecationWarning, match="gbs_train") as caught:
         GRPOTransferDock(2, 1, max_age=2, GBS_train=1, client=client)
     assert caught[0].filename == __file__
+
+
+def test_no_consumer_is_done_in_the_middle_of_a_clear(client):
+    dock = GRPOTransferDock(2, 2, client=client)
+    worker = pickle.loads(pickle.dumps(dock))
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        answers = pool.map_async(worker.all_consumed, ["rule_reward"] * 100)
+        while not answers.ready():
+            dock.clear()
+    assert not any(answers.get())
+
+
+def test_a_read_by_index_waits_on_through_a_clear(client):
+    dock = GRPOTransferDock(1, 1, client=client)
+    rows = dock._topics._table("default_topic").partition
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        waiting = pool.apply_async(dock.get_experience, ["trainer", ["labels"]], {"indexes": [0]})
+        eventually(lambda: any(event.partition == rows.name for event in history(client).ongoing))
+        dock.clear()
+        dock.put_experience({"labels": [7]}, [0])
+        assert waiting.get(30)[0]["labels"].tolist() == [[7]]
+
+
+def history(client):
+    return run(client._handle.session.call(commands.History(ongoing=True), Events))
+
+
+def test_a_topic_works_after_a_load_has_renumbered_its_rows(serve, tmp_path):
+    with headrace.connect(serve().address) as old, headrace.connect(serve().address) as new:
+        for client in (old, new):
+            TopicClient(client).add_topic(2, 1, COLUMNS, CONSUMERS)
+        TopicClient(old).put_experience({"prompts": [5, 6]}, [0, 1])
+        old.save(tmp_path / "saved")
+        new.load(tmp_path / "saved")
+        batch, indexes = TopicClient(new).get_experience("train", ["prompts"], indexes=[1])
+        assert (batch["prompts"].tolist(), indexes) == ([[6]], [1])

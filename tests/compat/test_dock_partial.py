@@ -1,5 +1,6 @@
 import pickle
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import headrace
 from headrace.compat.dock import GRPOTransferDock, TopicClient
+from headrace.compat.dock._partial import PartialTable
 from tests.ray_support import ray_node  # noqa: F401
 from tests.support import eventually
 
@@ -181,6 +183,37 @@ def test_a_lost_rollout_worker_leaves_the_response_so_far(client):
     worker._topics._client.close()
     batch = eventually(lambda: dock.get_experience("actor_rollout", ["responses"], 1)[0])
     assert batch["responses"].tolist() == [[7, 8]]
+
+
+def test_a_shared_dock_does_not_end_a_step_under_one_of_its_own_callers(client):
+    dock = make(client, groups=3, gbs_train=1)
+    assert read(dock, "actor_rollout", 2) == [0, 1]
+    respond(dock, [0])
+    assert read(dock, "actor_train") == [0]
+    with pytest.raises(headrace.InvalidArgument, match="yet to write back 1 rows"):
+        dock.clear()
+    dock.reset_consumer_status("actor_rollout", [1])
+    dock.clear()
+    assert table(dock, [0, 1]) == [(1, 0), (2, 0)]
+
+
+def test_a_read_in_the_middle_of_a_steps_end_gets_the_new_indexes(client, monkeypatch):
+    dock, reads = make(client, groups=3, gbs_train=1), []
+    worker, arrange = pickle.loads(pickle.dumps(dock)), PartialTable._arrange
+    respond(dock, [0])
+    read(dock, "actor_train")
+
+    def read_meanwhile(*arguments):
+        if not reads:
+            reads.append(pool.submit(worker.get_experience, "actor_rollout", ["prompts"], 1))
+            eventually(lambda: reads[0].done() or dock._topics._registry.partition.status().tasks["layout"].waiters)
+        arrange(*arguments)
+
+    monkeypatch.setattr(PartialTable, "_arrange", read_meanwhile)
+    with ThreadPoolExecutor(1) as pool:
+        dock.clear()
+    batch, indexes = reads[0].result()
+    assert (batch["prompts"].tolist(), indexes) == ([[1]], [0])
 
 
 def test_a_step_cannot_end_within_a_group(client):

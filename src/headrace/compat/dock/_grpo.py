@@ -11,7 +11,7 @@ from headrace.client.rows import listed
 from headrace.compat.dock._padding import narrowed, to_cells
 from headrace.compat.dock._partial import COMPLETED, LENGTH
 from headrace.compat.dock._table import RESPONSES, TRAIN
-from headrace.compat.dock._topics import Experience, TopicClient, renamed_gbs_train
+from headrace.compat.dock._topics import DEFAULT, Experience, TopicClient, renamed_gbs_train
 
 COLUMNS = (
     "prompts", "prompt_length", "responses", "response_length", "attention_mask", "labels", "input_ids",
@@ -73,7 +73,7 @@ class GRPOTransferDock:
         if self._is_original:
             self._is_original = False
             self._topics.reset_all()
-            self._topics._registry.clear()
+            self._topics._registry.partition.clear()
         self._topics.close()
 
     def put_experience(self, data_dict: Mapping[str, Any], indexes: Any, is_prompt: bool = False) -> None:
@@ -101,8 +101,8 @@ class GRPOTransferDock:
         """Ends a step: empties the table, or under partial rollout evicts what `consumer` had and ages the rest."""
         if not self._partial:
             self._topics.clear_topic()
-        elif self._topics.refine_topic_for_partial_rollout(consumer=consumer):
-            self._topics.increment_ages()
+        else:
+            self._topics._end_step(DEFAULT, consumer, grow_older=True)
 
     def all_consumed(self, consumer: str, get_n_samples: bool = True) -> bool:
         return self._topics.all_consumed(consumer, get_n_samples)

@@ -160,9 +160,12 @@ class PartialTable(Table):
         self._arrange(sorted(self.groups, key=lambda first: -oldest[first]))
 
     def _require_no_rollout(self) -> None:
-        self.holds.release(ROLLOUT)
+        """This client's own rows count too, since it may hold them for other callers."""
         if held := self.partition.status().tasks[ROLLOUT].leased:
-            raise InvalidArgument(f"rollout workers have yet to write back {held} rows, whose indexes would change")
+            raise InvalidArgument(
+                f"rollout workers have yet to write back {held} rows, whose indexes would change; "
+                f"one that never will can give them up with reset_consumer_status({ROLLOUT!r}, indexes)"
+            )
 
     def _arrange(self, groups: list[int]) -> None:
         self.groups = groups

@@ -12,7 +12,7 @@ from headrace.client.rows import listed
 from headrace.compat._native import call, peek, poll
 from headrace.compat.dock._holds import Holds
 from headrace.compat.dock._padding import Cells
-from headrace.errors import InvalidArgument, NotFound, Timeout
+from headrace.errors import InvalidArgument, NotFound, StaleHandle, Timeout
 from headrace.protocol import commands
 from headrace.protocol.options import Order
 from headrace.protocol.replies import Done, Granted
@@ -140,12 +140,17 @@ class Table:
         costs = [sum(cost[row] for row in each) for each in whole[: parts * units]]
         return [row for position in balance(costs, parts, equal_counts=True)[0] for row in whole[position]]
 
-    def named(self, read: Read, rows: list[int]) -> tuple[list[int], Tags]:
-        """Waits for the rows, consumed or not. After the topic's timeout, gives those that are ready."""
+    def await_rows(self, read: Read, rows: list[int], timeout: float | None) -> None:
+        """Until they are ready or gone."""
+        with suppress(Timeout, StaleHandle):
+            peek(self.partition, None, rows=list(dict.fromkeys(rows)), timeout=timeout, **self.needs(read))
+
+    def named(self, read: Read, rows: list[int], all_or_none: bool) -> tuple[list[int], Tags] | None:
+        """Those of the rows that are ready, consumed or not."""
         distinct = list(dict.fromkeys(rows))
-        with suppress(Timeout):
-            peek(self.partition, None, rows=distinct, timeout=self.spec.timeout, **self.needs(read))
         ready = self.look(None, distinct, **self.needs(read))
+        if all_or_none and len(ready.rows) < len(distinct):
+            return None
         self.lease(read, rows=ready.rows, min_size=0)
         tags = dict(zip(ready.rows, ready.tags))
         return [row for row in rows if row in tags], [tags[row] for row in rows if row in tags]

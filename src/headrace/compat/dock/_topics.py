@@ -6,8 +6,8 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from headrace.client.client import Client
@@ -17,9 +17,10 @@ from headrace.compat.dock._holds import Holds
 from headrace.compat.dock._notes import Notes
 from headrace.compat.dock._padding import LENGTHS, padded, to_cells
 from headrace.compat.dock._partial import KEPT_AS_TAGS, PartialTable
-from headrace.compat.dock._table import PROMPTS, RESPONSES, ROLLOUT, TRAIN, Read, Spec, Table, no_topic, whole_numbers
+from headrace.compat.dock._registry import Registry
+from headrace.compat.dock._table import PROMPTS, RESPONSES, ROLLOUT, TRAIN, Read, Spec, Table, Tags, whole_numbers
 from headrace.entry import connect
-from headrace.errors import DuplicateKey, InvalidArgument, InvalidType, NotFound, Unavailable
+from headrace.errors import InvalidArgument, InvalidType, NotFound, Unavailable
 from headrace.settings import MAX_ROWS_PER_CALL
 
 DEFAULT = "default_topic"
@@ -35,7 +36,7 @@ class TopicClient:
             raise InvalidArgument(f"a namespace is a name without a slash, not {namespace!r}")
         self._client, self._owns_client = client or connect(), client is None
         self._namespace = namespace
-        self._registry = self._client.partition(namespace)  # a row for each topic
+        self._registry = Registry(self._client.partition(namespace))
         self._partitions: dict[Spec, tuple[Partition, Notes]] = {}
         self._holds: defaultdict[str, Holds] = defaultdict(Holds)
 
@@ -65,15 +66,15 @@ class TopicClient:
 
     # Finding a topic
 
-    def _record(self, topic: str) -> dict[str, Any]:
-        try:
-            return {name: column[0] for name, column in self._registry.get([_name(topic)], numpy=True).items()}
-        except NotFound:
-            raise no_topic(topic) from None
-
     def _table(self, topic: str) -> Table:
-        record = self._record(topic)
-        return self._open(Spec(*record["spec"]), record["groups"])
+        record = self._registry.find(_name(topic))
+        return self._open(record.spec, record.groups)
+
+    @contextmanager
+    def _turn(self, topic: str) -> Iterator[Table]:
+        """The table, whose layout no other caller can change or see meanwhile."""
+        with self._registry.turn(_name(topic)):
+            yield self._table(topic)
 
     def _open(self, spec: Spec, groups: list[int]) -> Table:
         partial = spec.max_age > 1
@@ -83,17 +84,11 @@ class TopicClient:
             self._partitions[spec] = rows, Notes(self._client.partition(f"{self._namespace}/notes/{spec.name}"))
         return (PartialTable if partial else Table)(spec, groups, self._partitions[spec][0], self._holds[spec.name])
 
-    def _partial(self, topic: str) -> PartialTable:
-        table = self._table(topic)
-        if not isinstance(table, PartialTable):
-            raise InvalidArgument(f"topic `{topic}` has max_age=1, so it has no partial rollout")
-        return table
-
     def _notes(self, table: Table) -> Notes:
         return self._partitions[table.spec][1]
 
     def _publish(self, table: Table) -> None:
-        self._registry.update([table.spec.name], {"spec": [tuple(table.spec)], "groups": [table.groups]})
+        self._registry.publish(table.spec, table.groups)
 
     # Declaring and clearing
 
@@ -126,14 +121,12 @@ class TopicClient:
         seed = random.SystemRandom().getrandbits(62)
         spec = Spec(_name(topic), n_samples_per_prompt, columns, consumers, timeout, max_age, gbs_train, seed)
         spec, first_metrics = _sized(spec, prompts_num, n_samples_per_prompt), _metrics(metrics)
+        self._registry.add(spec)
         try:
-            self._registry.put({"spec": [tuple(spec)], "groups": [[]]}, keys=[topic])
-        except DuplicateKey:
-            raise DuplicateKey(f"topic `{topic}` exists already") from None
-        try:
-            self._notes(self._renew(spec, prompts_num)).add_metrics(first_metrics)
+            with self._turn(topic):
+                self._notes(self._renew(spec, prompts_num)).add_metrics(first_metrics)
         except BaseException:
-            self._registry.delete([topic])
+            self._registry.partition.delete([topic])
             raise
 
     def _renew(self, spec: Spec, prompts_num: int) -> Table:
@@ -149,24 +142,24 @@ class TopicClient:
         self._holds.pop(table.spec.name, None)
 
     def clear_topic(self, topic: str = DEFAULT) -> None:
-        table = self._table(topic)
-        self._renew(table.spec, len(table.groups))
+        with self._turn(topic) as table:
+            self._renew(table.spec, len(table.groups))
 
     def clear_and_resize_topic(self, prompts_num: int, n_samples_per_prompt: int, topic: str = DEFAULT) -> None:
-        table = self._table(topic)
-        spec = _sized(table.spec, prompts_num, n_samples_per_prompt)
-        self._empty(table)
-        self._renew(spec, prompts_num)
+        with self._turn(topic) as table:
+            spec = _sized(table.spec, prompts_num, n_samples_per_prompt)
+            self._empty(table)
+            self._renew(spec, prompts_num)
 
     def delete_topic(self, topic: str = DEFAULT) -> None:
-        table = self._table(topic)
-        self._empty(table)
-        self._registry.delete([topic])
-        self._partitions.pop(table.spec, None)
+        with self._turn(topic) as table:
+            self._empty(table)
+            self._registry.partition.delete([topic])
+            self._partitions.pop(table.spec, None)
 
     def reset_all(self) -> None:
         """Deletes every topic of the namespace."""
-        for topic in self._registry.list():
+        for topic in self._registry.partition.list():
             self.delete_topic(str(topic))
 
     def reset_consumer_status(self, consumer: str, indexes: Any = None, topic: str = DEFAULT) -> None:
@@ -182,12 +175,11 @@ class TopicClient:
         """Sets the columns that these consumers get when they name none."""
         table = self._table(topic)
         consumers = table.declared("consumer", columns_dict)
-        if defaults := {f"columns:{name}": [table.declared("column", columns_dict[name])] for name in consumers}:
-            self._registry.update([topic], defaults)
+        self._registry.set_columns(topic, {name: table.declared("column", columns_dict[name]) for name in consumers})
 
     def get_columns(self, consumer: str, topic: str = DEFAULT) -> list[str]:
         self._table(topic).declared("consumer", [consumer])
-        return list(self._record(topic).get(f"columns:{consumer}", ()))
+        return list(self._registry.find(topic).columns.get(consumer, ()))
 
     # Experience
 
@@ -235,15 +227,14 @@ class TopicClient:
             raise InvalidArgument(f"`{consumer}` names no columns, and has none registered")
         dp_size = _count("dp_size", dp_size)
         if indexes is not None:
-            named = table.rows_at(indexes)
-            table.acknowledge([consumer])
-            rows, tags = table.named(read, named)
+            table, rows, tags = self._named(topic, read, whole_numbers(indexes))
         else:
             count, group = _count("experience_count", experience_count), table.spec.group_size
             if get_n_samples and count % group and not (isinstance(table, PartialTable) and consumer == ROLLOUT):
                 raise InvalidArgument(f"experience_count={count} is not a multiple of the group size, {group}")
             table.acknowledge([consumer])
-            leased = table.sample(read, count, get_n_samples, use_batch_seqlen_balance)
+            with self._turn(topic) as table:
+                leased = table.sample(read, count, get_n_samples, use_batch_seqlen_balance)
             rows, tags = (leased.rows, leased.tags) if leased else ([], [])
         if not rows:
             return None, None
@@ -258,56 +249,74 @@ class TopicClient:
             raise
         return batch, [each["index"] for each in tags] + [FILLER_INDEX] * fill
 
+    def _named(self, topic: str, read: Read, indexes: list[int]) -> tuple[Table, list[int], Tags]:
+        """Waits for the rows, consumed or not. After the topic's timeout, gives those that are ready."""
+        began = time.monotonic()
+        while True:
+            with self._turn(topic) as table:
+                rows, timeout = table.rows_at(indexes), table.spec.timeout
+                table.acknowledge([read.consumer])
+                left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
+                if (found := table.named(read, rows, all_or_none=left != 0)) is not None:
+                    return table, *found
+            table.await_rows(read, rows, left)  # a step may end meanwhile, so the indexes are looked up again
+
     def prefetch_request_index(self, experience_num: int, topic: str = DEFAULT) -> list[int] | None:
         """Reserves the next rows: fewer near the end, and None once the table is full."""
-        table, count = self._table(topic), _count("experience_num", experience_num)
-        start = self._notes(table).reserve(count)
+        count = _count("experience_num", experience_num)
+        with self._turn(topic) as table:
+            start = self._notes(table).reserve(count)
         return list(range(start, min(start + count, table.size))) or None
 
     # Progress
 
     def all_consumed(self, consumer: str, get_n_samples: bool = True, topic: str = DEFAULT) -> bool:
         """Whether the consumer has been handed all its rows of this step. It acknowledges the last read."""
-        table = self._table(topic)
-        table.acknowledge(table.declared("consumer", [consumer]))
-        return table.all_consumed(consumer)
+        with self._turn(topic) as table:
+            table.acknowledge(table.declared("consumer", [consumer]))
+            return table.all_consumed(consumer)
 
     def all_updated(self, column: str, topic: str = DEFAULT) -> bool:
-        table = self._table(topic)
-        table.declared("column", [column])
-        return table.written(column) == table.size
+        with self._turn(topic) as table:
+            table.declared("column", [column])
+            return table.written(column) == table.size
 
     def get_incomplete_response_num(self, topic: str = DEFAULT) -> int:
-        table = self._table(topic)
-        table.declared("column", [PROMPTS, RESPONSES])
-        return table.written(PROMPTS) - table.written(RESPONSES)
+        with self._turn(topic) as table:
+            table.declared("column", [PROMPTS, RESPONSES])
+            return table.written(PROMPTS) - table.written(RESPONSES)
 
     def get_partial_rollout_stop_signal(self, require_max_age_all_finished: bool = True, topic: str = DEFAULT) -> bool:
         """Whether a step's groups are complete, and by default the rows in their last round too."""
-        table = self._table(topic)
-        table.declared("consumer", [ROLLOUT])
-        return table.may_update(require_max_age_all_finished)
+        with self._turn(topic) as table:
+            table.declared("consumer", [ROLLOUT])
+            return table.may_update(require_max_age_all_finished)
 
     def get_response_versions(self, indexes: Any, topic: str = DEFAULT) -> list[list[int]]:
         """Under partial rollout: for each token of these responses, how many steps had ended when it was generated."""
-        table = self._partial(topic)
+        table = _partial(self._table(topic))
         return table.versions(table.rows_at(indexes))
 
     def refine_topic_for_partial_rollout(self, topic: str = DEFAULT, *, consumer: str = TRAIN) -> int:
         """Ends a step: evicts the rows that were trained, and returns how many. Indexes change."""
-        table = self._partial(topic)
-        table.declared("consumer", [consumer])
-        if evicted := table.evict(consumer):
-            self._publish(table)
-        self._notes(table).clear()
-        self._notes(table).reserve(table.written(PROMPTS))
+        return self._end_step(topic, consumer, grow_older=False)
+
+    def _end_step(self, topic: str, consumer: str, grow_older: bool) -> int:
+        with self._turn(topic) as table:
+            table.declared("consumer", [consumer])
+            if evicted := _partial(table).evict(consumer):
+                if grow_older:
+                    _partial(table).grow_older()
+                self._publish(table)
+            self._notes(table).clear()
+            self._notes(table).reserve(table.written(PROMPTS))
         return evicted
 
     def increment_ages(self, topic: str = DEFAULT) -> None:
         """Ages the groups that have generated something, and puts the oldest first."""
-        table = self._partial(topic)
-        table.grow_older()
-        self._publish(table)
+        with self._turn(topic) as table:
+            _partial(table).grow_older()
+            self._publish(table)
 
     # Metrics
 
@@ -321,6 +330,12 @@ class TopicClient:
     def get_timings(self, topic: str = DEFAULT) -> dict[str, float]:
         """The seconds that all clients have spent in this step, under "put" and "get"."""
         return self._notes(self._table(topic)).timings()
+
+
+def _partial(table: Table) -> PartialTable:
+    if not isinstance(table, PartialTable):
+        raise InvalidArgument(f"topic `{table.spec.name}` has max_age=1, so it has no partial rollout")
+    return table
 
 
 def renamed_gbs_train(gbs_train: int, old: int | None) -> int:
