@@ -151,3 +151,16 @@ def test_a_checkpoint_that_is_saved_over_is_not_misread(serve, tmp_path):
         client.save(tmp_path / "saved")
     with pytest.raises(headrace.CorruptData):
         source.read("train", "x", rows[1:], partial=False)
+
+
+def test_a_checkpoint_of_the_drop_in_exports(cli, tmp_path):
+    import transfer_queue as tq
+
+    tq.init()
+    try:
+        tq.kv_put("a", "p", {"text": "yes"})
+        tq.save_checkpoint(tmp_path / "saved")
+    finally:
+        tq.close()
+    cli("export", "p", "--checkpoint", tmp_path / "saved", "-o", tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["text"].to_pylist() == ["yes"]

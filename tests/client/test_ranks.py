@@ -178,14 +178,14 @@ def test_the_staleness_bound_holds_for_a_rank_that_comes_late(part):
     assert plain(take(part, "update", ["n"], 2, ranks=Ranks(1, 2), max_staleness=0).mask) == [False]
 
 
-def test_a_share_that_ages_before_its_rank_comes_is_regenerated_if_asked(part):
+def test_a_share_that_ages_before_its_rank_comes_has_its_values_even_under_regenerate(part):
     part.put(numbered(2))
-    take(part, "rollout", ["n"], 2).commit({"out": [0, 0]})
+    take(part, "rollout", ["n"], 2).commit({"out": [0, 1]})
     terms = {"max_staleness": 0, "on_stale": "regenerate"}
-    take(part, "update", ["out"], 2, ranks=Ranks(0, 2), **terms)
+    take(part, "update", ["out"], 2, ranks=Ranks(0, 2), **terms).commit()
     part.advance()
-    assert plain(take(part, "update", ["out"], 2, ranks=Ranks(1, 2), **terms).mask) == [False]
-    assert plain(take(part, "rollout", ["n"], 1)["n"]) == [1]
+    late = take(part, "update", ["out"], 2, ranks=Ranks(1, 2), **terms)
+    assert (plain(late.mask), late["out"], part.status().dropped) == ([False], [1], {"stale": 1})
 
 
 def test_a_rank_that_gave_back_only_masked_rows_resumes_with_the_others(part):

@@ -176,3 +176,28 @@ def test_capacity_after_a_restart_counts_the_versions_before_it(client, name):
         assert len(batch) == expected
         batch.commit()
     assert rollouts.status().gate.capacity == 0
+
+
+def test_the_first_rank_to_ask_sees_the_end_though_another_holds_its_last_message(pusher, client, name):
+    pusher.push(1)
+    pusher.finish()
+    with headrace.connect(client.address) as other, Puller(name, "trial", client=other) as slow:
+        assert slow.pull() == 1
+        dataset = PullerStreamDataset(name, "trial", 1, client=client)
+        assert (dataset[0], dataset.ended) == ([], True)
+
+
+def test_a_cleared_stream_is_not_a_finished_one(pusher, client, name):
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        waiting = pool.apply_async(Puller(name, "trial", client=client).pull)
+        eventually(lambda: pusher._partition.status().tasks["pull"].waiters)
+        pusher._partition.clear()
+        pusher.push("after")
+        assert waiting.get(30) == "after"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_loader_workers_are_refused(client, name):
+    dataset = PullerStreamDataset(name, "trial", 1, client=client)
+    with pytest.raises(headrace.InvalidArgument, match="num_workers=0"):
+        list(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1))

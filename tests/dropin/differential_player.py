@@ -217,8 +217,6 @@ class Player:
 
     def reset_consumption(self):
         task = self.rng.choice([None, *TASKS])
-        if self.ranked:
-            return None  # the original consumes a cached batch again when it is replayed after a reset
         return self.call(self.client, "reset_consumption", partition_id=self.rng.choice(self.indexed), task_name=task)
 
     def rearrange(self):

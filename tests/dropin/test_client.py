@@ -170,3 +170,15 @@ def test_a_client_is_built_from_the_config_alone(start):
     client.close()
     assert tq.get_client().get_partition_list() == ["p"]
     assert not hasattr(AsyncTransferQueueClient, "put")
+
+
+@pytest.mark.parametrize("sampler", ["SequentialSampler", "GRPOGroupNSampler"])
+def test_a_blocking_fetch_waits_on_through_a_clear(start, sampler):
+    client = start(polling_mode=False, sampler=sampler)
+    client.put(numbered(1), partition_id="p")
+    with headrace.connect(client._info.address) as native, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(client.get_meta, ["x"], 2, "p", task_name="t")
+        eventually(lambda: native.partition("p").status().tasks["t"].waiters)
+        client.clear_partition("p")
+        client.put(numbered(2), partition_id="p")
+        assert waiting.result().size == 2

@@ -7,6 +7,7 @@ import transfer_queue as tq
 from tensordict import NonTensorStack
 from transfer_queue.dataloader.streaming_dataset import chunk_batch_fn, default_fetch_batch_fn
 
+from headrace.compat.transfer_queue.streaming import _pause
 from tests.dropin.helpers import batch, jagged, numbered, rows
 
 
@@ -81,6 +82,26 @@ def test_a_finite_stream_ends_if_its_partition_is_cleared_before_it_looks_again(
     dataset = dataset_of(start.conf, fetch_batch_fn=fetch)
     assert served(dataset) == ([[0, 1], [2, 3]] if fetched else [])
     assert served(dataset) == [[0, 1], [2, 3]]  # the next loop waits for a new partition of that name
+
+
+def test_a_second_epoch_from_the_cache_has_each_row_once(start):
+    client = start(sampler="RankAwareSampler")
+    client.put(numbered(4), partition_id="p")
+    dataset = dataset_of(start.conf)
+    for _ in range(2):
+        assert served(dataset) == [[0, 1], [2, 3]]
+        client.reset_consumption("p")
+        dataset.step("p")
+
+
+def test_a_rank_with_an_empty_share_does_not_end_its_own_pause(start):
+    client = start(sampler=tq.SeqlenBalancedSampler(dp_size=2))
+    client.put(numbered(1), partition_id="p", is_last=True)
+    seen = []
+    for _ in range(2):
+        assert not client.get_meta(["x"], 1, "p", task_name="t", sampling_config={"dp_rank": 1, "batch_index": 0})
+        seen.append(_pause(client, "p", -1))
+    assert seen[0] == seen[1]
 
 
 def test_a_long_wait_is_logged_once_with_its_reason(start, monkeypatch, caplog):

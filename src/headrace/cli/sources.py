@@ -49,7 +49,9 @@ class Checkpoint:
 
     def __init__(self, path: Path, unpickle: bool) -> None:
         self.unpickle = unpickle
-        self._folder, self._files = checkpoint.read_manifest(path)
+        inner = path / "headrace"  # where the drop-in's `save_checkpoint` puts it
+        is_dropins = (path / "metadata.json").exists() and inner.is_dir()
+        self._folder, self._files = checkpoint.read_manifest(inner if is_dropins else path)
         self._checked: set[tuple[int, int, int]] = set()
         self._state = State()
         restoring.restore(self._state, restoring.decode(checkpoint.read_file(self._folder, self._files[0])))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import queue
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from headrace.client import taking
 from headrace.client.batch import Batch
 from headrace.client.client import Client
+from headrace.client.drivers import run
 from headrace.cluster import finding
-from headrace.compat._native import poll
 from headrace.entry import connect
 from headrace.errors import Error, InvalidArgument, LeaseLost, Timeout, Unavailable
 from headrace.settings import ADDRESS_VARIABLE
@@ -87,6 +89,12 @@ class Pusher(_End):
 class _Receiver(_End):
     _given: Batch | None = None
 
+    def _take(self, count: int | None, *, poll: bool, timeout: float | None = None) -> Batch | None:
+        """A wait outlasts other pullers' messages, should they die. A poll cannot, so that ranks all see the end."""
+        terms = self._partition._terms(_TASK, [_FIELD], count, {"min_size": 1, "timeout": timeout})
+        terms.command.poll, terms.command.alone, terms.command.outlasts_clear = poll, poll, True
+        return run(taking.take(terms, Batch))
+
     def _acknowledge(self) -> None:
         if self._given is not None:
             with suppress(LeaseLost):  # the connection was lost meanwhile, so they will come again
@@ -109,7 +117,7 @@ class Puller(_Receiver):
         timeout = _seconds(timeout_ms)
         self._acknowledge()
         try:
-            self._given = self._partition.take(_TASK, [_FIELD], 1, timeout=timeout)
+            self._given = self._take(1, poll=False, timeout=timeout)
         except Timeout as error:
             raise Empty(str(error)) from None
         if self._given is None:
@@ -146,8 +154,10 @@ class PullerStreamDataset(_Receiver):
     def __getitem__(self, index: object) -> list[Any]:
         """Acknowledges the last item, and returns what has arrived since. It never waits for a pusher."""
         self._require_open()
+        if (data := sys.modules.get("torch.utils.data")) is not None and data.get_worker_info() is not None:
+            raise InvalidArgument("a DataLoader's workers would acknowledge samples unseen: use num_workers=0")
         self._acknowledge()
-        batch = poll(self._partition, _TASK, [_FIELD], self._max_messages, min_size=1)
+        batch = self._take(self._max_messages, poll=True)
         self.ended = batch is None
         if not batch:
             return []

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 from headrace.errors import InvalidArgument
 from headrace.ledger import facts, rules
-from headrace.ledger.granting import grant
+from headrace.ledger.granting import describe_rows, grant
 from headrace.ledger.picking import Choice, measure, pick, tidy
 from headrace.ledger.records import PRESENT, Caller, Deal, Dealer, Row, Share
-from headrace.ledger.views import View
+from headrace.ledger.views import OUT, View
 from headrace.protocol.commands import Take
 from headrace.protocol.options import Ranks
 from headrace.protocol.replies import Ended, Granted
@@ -167,9 +167,13 @@ def _serve(caller: Caller, take: Take, ranks: Ranks, view: View, deal: Deal) -> 
         oldest_allowed = view.partition.version - take.max_staleness
         held = [row for row in share.own_rows if view.task.held.get(row.id) is share]
         if stale := [row for row in held if row.stamp is not None and row.stamp < oldest_allowed]:
-            rules.retire_stale(view.partition, stale, oldest_allowed, regenerate=take.on_stale == "regenerate")
+            rules.drop(view.partition, stale, "stale")  # regenerating would erase the values that they are sent with
     if deal.keep:
         rows, masked = [row for row in share.rows if row.state == PRESENT], list[int]()
+        if not rows and share.had:
+            return describe_rows(view.partition, take, [])  # a lease would wake the very poller that asks
+        if due := [row for row in rows if view.judge(row) != OUT]:  # after a reset, a replay consumes them again
+            view.partition.state.record(facts.Finished(view.partition.name, view.task.name, rules.ids(due)))
     else:
         masked = share.plan.masked if share.had else _masked(share, view)
         hidden = set(masked)

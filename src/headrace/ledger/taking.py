@@ -98,10 +98,14 @@ def attempt(caller: Caller, take: Take, view: View) -> Granted | Ended | None:
     exhausted, step_over = view.exhausted(), view.step_exhausted()
     choice = pick(view, take, last_call=exhausted or step_over)
     if choice is None:
-        if step_over and take.until == "step" and drained(view, caller):
+        if step_over and take.until == "step" and drained(view, caller, take):
             rules.close_step(view.partition)
             return Ended()
-        return Ended() if exhausted and drained(view, caller) and not awaits_regeneration(caller, take, view) else None
+        return (
+            Ended()
+            if exhausted and drained(view, caller, take) and not awaits_regeneration(caller, take, view)
+            else None
+        )
     rows, micro = choice.rows, None
     if take.micro_tokens:
         micro = list(filter(None, dealing.split_by_tokens([rows], take, measure(view.partition, take))[0]))
@@ -123,9 +127,9 @@ def prepare(view: View, take: Take) -> None:
     tidy(view, take)
 
 
-def drained(view: View, caller: Caller) -> bool:
+def drained(view: View, caller: Caller, take: Take) -> bool:
     """Whether nothing is left but the caller's own leases."""
-    return not view.rows and all(holder.session == caller.session for holder in view.task.held.values())
+    return not view.rows and (take.alone or all(each.session == caller.session for each in view.task.held.values()))
 
 
 def awaits_regeneration(caller: Caller, take: Take, view: View) -> bool:

@@ -118,6 +118,10 @@ class Waits:
 
     def _take(self, waiter: Waiter, take: Take) -> Reply | None:
         partition, view = self.state.partitions.get(take.partition), waiter.view
+        if take.outlasts_clear and view is not None and view.partition is not partition:
+            self._unfile(waiter, take.partition)
+            view = waiter.view = None
+            self._file(waiter, take.partition)
         instance = take.instance if view is None else view.partition.instance
         if instance is not None and (partition is None or partition.instance != instance):
             return Ended()  # cleared under the caller

@@ -130,6 +130,8 @@ class Take(OnPartition, kw_only=True):
     finish: bool = False  # where it can, finish the rows in place of leasing them, which saves the commit's trip
     until: Literal["end", "step"] = "end"
     instance: int | None = None  # the stream ends if the partition has been cleared since this one
+    outlasts_clear: bool = False  # the wait goes on, for a new partition of this name
+    alone: bool = False  # the stream ends whoever still holds a lease
     lease_timeout: Seconds | None = None
     timeout: Seconds | None = None
 

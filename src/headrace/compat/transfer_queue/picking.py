@@ -61,6 +61,7 @@ def fetch(
     session: Session, rules: Rules, take: commands.Take, config: Mapping[str, Any], token_budget: int | None
 ) -> Operation[BatchMeta]:
     take.read, take.poll, take.timeout = "shapes", rules.polling, None if rules.polling else rules.fetch_timeout
+    take.outlasts_clear = not rules.polling
     if token_budget is not None and not rules.has_sampler_process:
         raise InvalidArgument("token_budget needs the sampler StreamingTokenBudgetSampler")
     if token_budget is None:
