@@ -39,6 +39,7 @@ class Worker:
     session: int
     call: Call | None = None
     batches: list = field(default_factory=list)  # (take, lease, rows)
+    places: dict = field(default_factory=dict)  # where its stream is, by partition and rank
 
 
 def random_settings(rng):
@@ -88,7 +89,7 @@ class Simulation:
     def cells(self, names, count):
         return {name: [(next(self.serial),) * self.rng.randrange(4) for _ in range(count)] for name in names}
 
-    def random_take(self, name):
+    def random_take(self, worker, name):
         rng, task = self.rng, self.rng.choice(TASKS)
         take = do.Take(partition=name, task=task, batch_size=rng.choice([2, 4]), timeout=rng.choice([0.0, 3.0, 9.0]))
         take.fields = {"gen": ("prompt", "response"), "score": ("response",), "train": ("response", "score")}[task]
@@ -100,12 +101,16 @@ class Simulation:
         if task == "score":
             take.where = rng.choice([None, None, None, {"reward": {"exists": False}}])
             take.order = rng.choice([None, None, Order("random"), Order("highest", "kind"), Order("priority", "kind")])
+            take.until = rng.choice(["end", "end", "step"])
             take.max_tokens = rng.choice([None, None, 12])
             return take
         take.max_staleness, take.on_stale = rng.choice([(None, "drop"), (1, "drop"), (1, "regenerate"), (2, "wait")])
+        take.where = rng.choice([None, None, None, {"reward": {">": 0}}])
         if peers := self.ranked[name]:
             take.ranks = Ranks(rng.randrange(2), 2, peers, balance=rng.choice([None, "tokens"]))
             take.length, take.micro_tokens = "response", rng.choice([None, 40])
+            if rng.random() < 0.5:
+                take.index, take.follows = worker.places.get((name, take.ranks.rank), (None, None))
         return take
 
     def finish(self, worker):
@@ -125,7 +130,7 @@ class Simulation:
         if take.task == "gen" and rng.random() < 0.6:
             command.done = [rng.random() < 0.6 for _ in rows]
         elif take.task == "gen" and rng.random() < 0.2:
-            command.emit = do.NewRows(2)
+            command.emit, command.emit_again = do.NewRows(2), rng.random() < 0.3
             values = [rng.choice([values[0], {}]), self.cells(["response"], 2)]
         elif take.task == "score":
             command.tags = [{"reward": rng.randrange(3)} for _ in rows]
@@ -146,7 +151,7 @@ class Simulation:
             new.keys = [f"k{rng.randrange(200)}" for _ in new.tags] if rng.random() < 0.3 else None
             return do.Put(**where, rows=new), [self.cells(["prompt"], new.count)]
         if luck < 0.86:
-            return self.random_take(name), []
+            return self.random_take(worker, name), []
         if luck < 0.88:
             return do.Update(partition=name, rows=some, version=rng.choice([None, 0])), [
                 self.cells(["score"], len(some))
@@ -224,6 +229,8 @@ class Simulation:
             if isinstance(reply, Granted) and reply.lease:
                 rows = [row for position, row in enumerate(reply.rows) if position not in reply.masked]
                 worker.batches.append((call.command, reply.lease, rows))
+                if ranks := call.command.ranks:
+                    worker.places[call.command.partition, ranks.rank] = (reply.index + 1, reply.lease)
 
     # Faults
 
