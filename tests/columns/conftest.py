@@ -77,6 +77,7 @@ def through():
 def route(request, monkeypatch):
     from headrace.columns import nested, tensordicts
 
+    assert nested._twins_work()
     for module in (nested, tensordicts):
         assert module.private_route_works()
         if request.param == "public":

@@ -258,3 +258,15 @@ def test_unusual_tensors_survive_as_cells(through):
     sent = [torch.eye(2).to_sparse(), quantized, torch.ones(2).as_subclass(Marked), torch.nn.Parameter(torch.ones(1))]
     for got, cell in zip(through(sent), sent, strict=True):
         assert (type(got), repr(got)) == (type(cell), repr(cell))
+
+
+def test_jagged_fields_of_equal_lengths_share_nothing_but_their_offsets(table, route):
+    rows = [torch.arange(1, 3), torch.arange(1, 4)]
+    got = table.put({"ids": rows, "scores": [row / 2 for row in rows], "mask": [row > 1 for row in rows]}).get()
+    assert [column.dtype for column in got.values()] == [torch.int64, torch.float32, torch.bool]
+    weight = torch.ones((), requires_grad=True)
+    (got["scores"] * got["mask"] * weight).values().sum().backward()
+    assert weight.grad == 3.5
+    got["scores"].mul_(0)
+    assert got["ids"].to_padded_tensor(0).tolist() == [[1, 2, 0], [1, 2, 3]]
+    assert got["mask"].to_padded_tensor(False).shape == got["scores"].to_padded_tensor(0).shape == (2, 3)

@@ -16,6 +16,7 @@ class Offsets(NamedTuple):
     tensor: torch.Tensor
     shortest: int
     longest: int
+    models: dict[Any, torch.Tensor]  # a tensor built on these offsets, by the layout of its values
 
 
 # By row lengths. Torch combines two jagged tensors only if they hold the very same offsets object.
@@ -34,7 +35,10 @@ class Jagged(NamedTuple):
 
 
 def is_jagged(tensor: torch.Tensor) -> bool:
-    return type(tensor) is not torch.Tensor and tensor.layout is torch.jagged
+    """By type where it can be, since asking a jagged tensor for any attribute takes ten microseconds."""
+    if type(tensor) is torch.Tensor:
+        return False
+    return (private_route_works() and type(tensor) is _nested_tensor_class()) or tensor.layout is torch.jagged
 
 
 def take_apart(tensor: Any) -> Jagged:
@@ -62,8 +66,14 @@ def jagged(values: torch.Tensor, lengths: Sequence[int], axis: int, shared: Shar
     offsets = shared.get(key)
     if offsets is None:
         bounds = torch.from_numpy(np.fromiter(accumulate(key, initial=0), np.int64, len(key) + 1))
-        offsets = shared[key] = Offsets(bounds, min(key, default=0), max(key, default=0))
-    return (_build_privately if private_route_works() else _build_publicly)(values, offsets, axis)
+        offsets = shared[key] = Offsets(bounds, min(key, default=0), max(key, default=0), {})
+    if not private_route_works():
+        return _build_publicly(values, offsets, axis)
+    layout = axis, values.shape, values.stride()
+    if layout in offsets.models and _twins_work():
+        return _build_twin(offsets.models[layout], values)
+    tensor = offsets.models[layout] = _build_privately(values, offsets, axis)
+    return tensor
 
 
 def from_rows(rows: list[torch.Tensor], axis: int | None, shared: SharedOffsets) -> Any:
@@ -108,6 +118,44 @@ def _build_privately(values: torch.Tensor, offsets: Offsets, axis: int) -> torch
     return tensor  # type: ignore[no-any-return]
 
 
+def _build_twin(model: Any, values: Any) -> torch.Tensor:
+    """`model` over other values of the same layout. It skips symbolic arithmetic, half the constructor's time."""
+    tensor: Any = torch.Tensor._make_wrapper_subclass(
+        type(model), model._size, model._strides, 0, torch.contiguous_format, values.dtype, torch.jagged, values.device,
+        False, False, "sizes", False, True, _dispatch_keys(), storage_size=values.untyped_storage().size(),
+    )  # fmt: skip
+    for twin, original in ((tensor, model), (values, model._values)):
+        for name, state in vars(original).items():
+            vars(twin)[name] = state.copy() if type(state) in (dict, set) else state
+    tensor._values = values
+    return tensor  # type: ignore[no-any-return]
+
+
+@cache
+def _dispatch_keys() -> Any:
+    bindings: Any = torch._C
+    return bindings.DispatchKeySet(bindings.DispatchKey.NestedTensor).add(bindings.DispatchKey.AutogradNestedTensor)
+
+
+@cache
+def _twins_work() -> bool:
+    """Whether a twin is, in every way that can be seen, what this torch's constructor makes."""
+
+    def make(tensor: Any) -> Any:
+        state = {
+            name: id(each) if isinstance(each, torch.Tensor) else repr(each) for name, each in vars(tensor).items()
+        }
+        keys = repr(torch._C._dispatch_keys(tensor))
+        return state, keys, tensor.shape, tensor.stride(), tensor.dtype, tensor.layout, tensor.untyped_storage().size()
+
+    try:
+        offsets, values = Offsets(torch.tensor([0, 1, 4], device="cpu"), 1, 3, {}), torch.zeros(4, 2, device="cpu")
+        twin = _build_twin(_build_privately(values.long(), offsets, 0), values)
+        return bool(make(twin) == make(_build_privately(values, offsets, 0)))
+    except Exception:
+        return False
+
+
 @cache
 def _nested_tensor_class() -> Any:
     from torch.nested._internal.nested_tensor import NestedTensor
@@ -131,7 +179,7 @@ def private_route_works() -> bool:
     try:
         values = torch.zeros(2, 4, device="cpu")
         offsets = torch.tensor([0, 1, 4], device="cpu")
-        probe: Any = _build_privately(values, Offsets(offsets, 1, 3), 1)
+        probe: Any = _build_privately(values, Offsets(offsets, 1, 3, {}), 1)
         return (
             probe.layout is torch.jagged
             and probe._values is values

@@ -38,11 +38,10 @@ def _select(column: Any, rows: list[int], shared_offsets: dict[Any, Any]) -> Any
     if isinstance(column, np.ndarray):
         return column[rows]
     if elements.is_tensor(column):
-        if not column.is_nested:
-            return column[rows]
         from headrace.columns import nested
 
-        return nested.select(column, rows, shared_offsets)
+        is_nested = nested.is_jagged(column) or column.is_nested
+        return nested.select(column, rows, shared_offsets) if is_nested else column[rows]
     from headrace.columns import tensordicts
 
     entries = {key: _select(tensordicts.unwrap(entry), rows, shared_offsets) for key, entry in column.items()}
@@ -58,7 +57,7 @@ def align(column: Any, other: Any) -> Any:
     if not nested.is_jagged(other) or not column.offsets().equal(other.offsets()):
         return column
     parts = nested.take_apart(column)
-    offsets = nested.Offsets(other.offsets(), min(parts.lengths, default=0), max(parts.lengths, default=0))
+    offsets = nested.Offsets(other.offsets(), min(parts.lengths, default=0), max(parts.lengths, default=0), {})
     return nested.jagged(parts.values, parts.lengths, parts.axis, {tuple(parts.lengths): offsets})
 
 

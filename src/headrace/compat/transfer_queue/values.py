@@ -103,7 +103,7 @@ def as_batch(columns: dict[str, Any], count: int, dense: bool = False) -> Any:
         column = columns[name]
         if type(column) is list:
             column = joined(column, shared, dense)
-        elif is_tensor(column) and column.is_nested and (dense or not nested.is_jagged(column)):
+        elif is_tensor(column) and (dense if nested.is_jagged(column) else column.is_nested):
             rows, axis = nested.unbind(column)
             column = joined(rows, shared, dense, axis or 0)
         rebuilt[name] = column
