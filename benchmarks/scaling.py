@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import tracemalloc
+from statistics import median
 from time import process_time as now
 
 from headrace.ledger import Caller, Ledger
@@ -88,29 +89,40 @@ def waiters(count):
     return driver
 
 
-def measure(workload, count):
-    """Seconds and bytes. The bounded history is left out of the bytes: it does not grow."""
-    times = []
-    for _ in range(3):
+def time_ratio(workload, count):
+    """Ten small runs against one large, in turns, so that both meet the same share of the machine's noise."""
+
+    def seconds(sizes):
         gc.collect()
         began = now()
-        workload(count)
-        times.append(now() - began)
+        for size in sizes:
+            workload(size)
+        return now() - began
+
+    return median(10 * seconds([10 * count]) / seconds([count] * 10) for _ in range(5))
+
+
+def bytes_held(workload, count):
+    """The bounded history is left out: it does not grow."""
     gc.collect()
     tracemalloc.start()
     driver = workload(count)
     driver.ledger.state.forget_history()
     nbytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    return min(times), nbytes
+    return nbytes
 
 
 def main():
     gc.set_threshold(50_000, 10, 10)  # as in the service
     result = {}
     for workload, count in ((rows, 4000), (partitions, 500), (tasks, 20), (waiters, 500)):
-        (small_s, small_bytes), (large_s, large_bytes) = measure(workload, count), measure(workload, 10 * count)
-        result[workload.__name__] = {"from": count, "time": large_s / small_s, "memory": large_bytes / small_bytes}
+        small_bytes, large_bytes = bytes_held(workload, count), bytes_held(workload, 10 * count)
+        result[workload.__name__] = {
+            "from": count,
+            "time": time_ratio(workload, count),
+            "memory": large_bytes / small_bytes,
+        }
         if workload is rows:
             result["ledger"] = {"bytes_per_row": large_bytes / (10 * count)}
     for batch in (1, 8, 50):

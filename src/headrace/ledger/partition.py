@@ -54,6 +54,7 @@ class Partition:
         self.all_done = 0  # the declared tasks' bits
         self.groups = Groups(self)
         self.views: list[View] = []
+        self.followers: list[View] = []  # those of the views that other tasks' progress can change
         self.sealed = False
         self.dismantled = False
         self.emitted_by: set[str] = set()
@@ -102,6 +103,7 @@ class Partition:
     def configure(self, settings: PartitionSettings) -> None:
         self.settings = settings
         self.views.clear()  # waiters make new ones, under the new settings
+        self.followers.clear()
         for task in (self.nobody, *self.tasks.values()):
             task.views.clear()
         self.all_done = self.task_bits(settings.tasks or ())
@@ -112,17 +114,32 @@ class Partition:
             self.counter = self.state.counters.setdefault(settings.versions, Counter())
             self.counter.partitions[self.name] = self
 
+    def add_view(self, view: View) -> None:
+        self.views.append(view)
+        if view.watches_leases or view.taggers or view.feeders:
+            self.followers.append(view)
+
+    def remove_view(self, view: View) -> None:
+        del view.task.views[view.query]
+        self.views.remove(view)
+        if view in self.followers:
+            self.followers.remove(view)
+
     def refresh(self, rows: list[Row], task: Task | None = None) -> None:
         """Tells the views. With `task`, only that task's hold on the rows has changed."""
-        for view in self.views:
-            if task is None or view.task is task or view.follows(task):
-                view.refresh(rows)
+        for view in self.views if task is None else task.views.values():
+            view.refresh(rows)
+        if task is not None:
+            self._tell_followers(rows, task)
 
     def _withdraw(self, rows: list[Row], task: Task) -> None:
-        for view in self.views:
-            if view.task is task:
-                view.withdraw(rows)
-            elif view.follows(task):
+        for view in task.views.values():
+            view.withdraw(rows)
+        self._tell_followers(rows, task)
+
+    def _tell_followers(self, rows: list[Row], task: Task) -> None:
+        for view in self.followers:
+            if view.task is not task and view.follows(task):
                 view.refresh(rows)
 
     def _announce(self, rows: list[Row]) -> None:
@@ -407,5 +424,5 @@ class Partition:
             field.clear()
         del self.counter.partitions[self.name]
         # Frees the bulk at once; the few objects left in cycles wait for the collector.
-        for index in (self.rows, self.keys, self.fields, self.written, self.tasks, self.views):
+        for index in (self.rows, self.keys, self.fields, self.written, self.tasks, self.views, self.followers):
             index.clear()

@@ -77,9 +77,9 @@ def view_for(partition: Partition, take: Take) -> View:
     view = task.views.pop(query, None)
     if view is None:
         view = View(partition, task, query, take)
-        partition.views.append(view)
+        partition.add_view(view)
         for idle in [old for old in task.views.values() if not old.waiters][:-MAX_IDLE_VIEWS]:
-            partition.views.remove(task.views.pop(idle.query))
+            partition.remove_view(idle)
     task.views[query] = view
     view.take = take
     view.has_choosers |= take.rows is not None or take.sampler is not None
