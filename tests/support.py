@@ -5,6 +5,10 @@ import sys
 import textwrap
 import time
 
+from headrace.client.drivers import run
+from headrace.protocol import commands
+from headrace.protocol.replies import Events
+
 
 class Processes:
     def __init__(self):
@@ -34,3 +38,9 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def waits_in(client, partition):
+    """Whether some call is waiting on the partition, even one that names no task or leases nothing."""
+    events = run(client._handle.session.call(commands.History(partition=partition.name, ongoing=True), Events))
+    return any(event.what == "waiting" for event in events.ongoing)

@@ -92,7 +92,7 @@ def test_a_dropped_group_gives_its_place_in_the_quota_to_another(client, name):
     assert numbers(drain(part, "update", ["n"], 4, until="step")) == [[1, 2]]
 
 
-def test_no_group_is_replaced_once_a_stage_has_left_the_step(client, name):
+def test_a_group_is_replaced_for_a_stage_that_has_left_the_step_only_if_it_comes_back(client, name):
     part = client.partition(name, tasks=["rollout", "ref", "update"], quota=2)
     part.put(numbered(4))
     take(part, "rollout", ["n"], 4).commit()
@@ -100,8 +100,8 @@ def test_no_group_is_replaced_once_a_stage_has_left_the_step(client, name):
         batch.commit({"ref": [0]})
     take(part, "update", ["ref"], 1).drop("bad")
     assert numbers(drain(part, "update", ["n", "ref"], 4, until="step")) == [[1]]
-    part.advance()
-    assert numbers(drain(part, "ref", ["n"], 4, until="step")) == [[2, 3]]
+    assert "`ref` has left this step" in blocked(part, "update", ["ref"], 1)
+    assert numbers(drain(part, "ref", ["n"], 4, until="step")) == [[2]]
 
 
 @pytest.mark.parametrize("how", ["restart", "load"])

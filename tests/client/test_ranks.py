@@ -222,6 +222,37 @@ def test_rows_that_a_ranked_stream_releases_come_in_a_later_batch(client, name, 
     assert (part.status().tasks["update"].finished, part.count()) == (6, 0)
 
 
+@pytest.mark.parametrize("released", [0, 2], ids=["first", "masked tail"])
+def test_a_release_leaves_no_batch_behind_for_the_next_epoch(part, released):
+    part.put(numbered(5))
+    part.seal()
+    for epoch in range(2):
+        streams = [part.stream("update", ["n"], 2, ranks=Ranks(rank, 2), numpy=True, timeout=0) for rank in range(2)]
+        seen = []
+        for batches in in_step(streams):
+            seen += [n for batch in batches for n in batch["n"][batch.mask]]
+            if (epoch, batches[1].index) == (0, released):
+                batches[1].release()
+        part.reset()
+    assert sorted(seen) == [0, 1, 2, 3, 4]
+
+
+def test_a_peer_that_is_ahead_after_a_resume_takes_nothing_from_the_one_that_commits(part):
+    part.put(numbered(6))
+    part.seal()
+    terms = {"numpy": True, "timeout": 30}
+    reader, writer = (
+        headrace.StreamingDataLoader(
+            headrace.StreamingDataset(part, "ref", ["n"], 2, ranks=Ranks(0, 1, 2, peer), **terms)
+        )
+        for peer in range(2)
+    )
+    for _ in zip(reader, writer):
+        break
+    assert numbers(reader) == [[0, 1], [2, 3], [4, 5]]
+    assert [batch.commit({"out": [0, 0]}).skipped for batch in writer] == [[], [], []]
+
+
 def test_peers_that_move_on_part_by_part_finish_every_row(client, name):
     part = client.partition(name, tasks=["update"])
     part.put(numbered(8))

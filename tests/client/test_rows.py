@@ -189,6 +189,16 @@ def test_a_filtered_stream_waits_for_a_tag_that_an_earlier_task_may_set(client, 
     assert numbers(waiting.result()) == [[1]]
 
 
+def test_a_filtered_stream_does_not_wait_for_rows_that_an_earlier_filter_has_left(client, name):
+    part = client.partition(name, tasks=["judge", "update"])
+    part.put(numbered(2), tags=[{"source": "math"}, {"source": "chat"}])
+    part.seal()
+    blocked(part, "update", ["n"], 2, where={"ok": True})
+    for batch in part.stream("judge", ["n"], 2, where={"source": "math"}, numpy=True):
+        batch.commit(tags={"ok": True})
+    assert numbers(drain(part, "update", ["n"], 2, where={"ok": True})) == [[0]]
+
+
 def test_a_filtered_stream_does_not_wait_for_later_tasks(client, name):
     part = client.partition(name, tasks=["reward", "update"])
     part.put(numbered(2), tags=[{"score": 1}, {}])

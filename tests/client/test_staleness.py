@@ -121,20 +121,16 @@ def test_a_prompt_is_kept_until_the_rows_emitted_for_it_are_trained_or_regenerat
     assert part.count() == 0
 
 
-@pytest.mark.parametrize("ranks", [None, headrace.Ranks(0, 1)], ids=["alone", "ranked"])
-def test_a_sealed_stream_stays_open_while_another_worker_may_regenerate_its_rows(client, another_client, name, ranks):
+def test_an_endless_rollout_regenerates_rows_after_the_seal(client, name, background):
     part = client.partition(name, tasks=["rollout", "update"])
-    trainer, terms = another_client().partition(name), {"max_staleness": 0, "on_stale": "regenerate"}
-    part.put(numbered(2))
+    part.put(numbered(1))
     part.seal()
-    take(part, "rollout", ["n"], 2, ranks=ranks).commit({"out": [0, 0]})
-    take(trainer, "update", ["out"], 1, **terms).commit()
-    assert "`update` may still regenerate" in blocked(part, "rollout", ["n"], 2, ranks=ranks)
-    trainer.advance()
-    blocked(trainer, "update", ["out"], 1, **terms)
-    take(part, "rollout", ["n"], 2, ranks=ranks).commit({"out": [1]})
-    assert take(trainer, "update", ["out"], 1, **terms)["out"] == [1]
-    assert take(part, "rollout", ["n"], 2, ranks=ranks) is None
+    rollout = iter(headrace.StreamingDataset(part, "rollout", ["n"], 1, endless=True, numpy=True, timeout=30))
+    next(rollout).commit({"out": ["old"]})
+    part.advance()
+    training = background(take, part, "update", ["out"], 1, max_staleness=0, on_stale="regenerate", timeout=30)
+    next(rollout).commit({"out": ["new"]})
+    assert training.result()["out"] == ["new"]
 
 
 def test_a_released_group_is_not_charged_twice(client, name):

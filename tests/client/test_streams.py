@@ -201,8 +201,9 @@ def test_a_later_task_that_has_finished_a_parent_still_gets_its_children(client,
     assert trained == [0, 1, 2]
 
 
-def test_an_earlier_task_that_has_finished_a_parent_does_not_wait_for_its_children(client, name):
-    part = client.partition(name, tasks=["filter", "agent", "update"])
+@pytest.mark.parametrize("tasks", [None, ["filter", "agent", "update"]])
+def test_an_earlier_task_that_has_finished_a_parent_does_not_wait_for_its_children(client, name, tasks):
+    part = client.partition(name, tasks=tasks)
     part.put(numbered(1))
     part.seal()
     take(part, "filter", ["n"], 1).commit()

@@ -5,11 +5,8 @@ import pytest
 import torch
 
 import headrace
-from headrace.client.drivers import run
 from headrace.compat.dock import GRPOTransferDock, TopicClient, pad_experience
-from headrace.protocol import commands
-from headrace.protocol.replies import Events
-from tests.support import eventually
+from tests.support import eventually, waits_in
 
 COLUMNS, CONSUMERS = ["prompts", "responses", "score"], ["reward", "train"]
 
@@ -262,14 +259,10 @@ def test_a_read_by_index_waits_on_through_a_clear(client):
     rows = dock._topics._table("default_topic").partition
     with multiprocessing.pool.ThreadPool(1) as pool:
         waiting = pool.apply_async(dock.get_experience, ["trainer", ["labels"]], {"indexes": [0]})
-        eventually(lambda: any(event.partition == rows.name for event in history(client).ongoing))
+        eventually(lambda: waits_in(client, rows))
         dock.clear()
         dock.put_experience({"labels": [7]}, [0])
         assert waiting.get(30)[0]["labels"].tolist() == [[7]]
-
-
-def history(client):
-    return run(client._handle.session.call(commands.History(ongoing=True), Events))
 
 
 def test_a_topic_works_after_a_load_has_renumbered_its_rows(serve, tmp_path):

@@ -10,7 +10,7 @@ import headrace
 from headrace.compat.dock import GRPOTransferDock, TopicClient
 from headrace.compat.dock._partial import PartialTable
 from tests.ray_support import ray_node  # noqa: F401
-from tests.support import eventually
+from tests.support import eventually, waits_in
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "dock_partial_rollout.py")
 THREE_STEPS = """\
@@ -206,7 +206,7 @@ def test_a_read_in_the_middle_of_a_steps_end_gets_the_new_indexes(client, monkey
     def read_meanwhile(*arguments):
         if not reads:
             reads.append(pool.submit(worker.get_experience, "actor_rollout", ["prompts"], 1))
-            eventually(lambda: reads[0].done() or dock._topics._registry.partition.status().tasks["layout"].waiters)
+            eventually(lambda: reads[0].done() or waits_in(client, dock._topics._registry.partition))
         arrange(*arguments)
 
     monkeypatch.setattr(PartialTable, "_arrange", read_meanwhile)
@@ -214,6 +214,21 @@ def test_a_read_in_the_middle_of_a_steps_end_gets_the_new_indexes(client, monkey
         dock.clear()
     batch, indexes = reads[0].result()
     assert (batch["prompts"].tolist(), indexes) == ([[1]], [0])
+
+
+def test_a_step_ends_whole_though_a_rollout_takes_a_row_in_its_middle(client, monkeypatch):
+    dock = make(client, groups=3, gbs_train=1)
+    rows, grow_older = dock._topics._table("default_topic").partition, PartialTable.grow_older
+    respond(dock, [0])
+    read(dock, "actor_train")
+
+    def lease_meanwhile(table):
+        rows.take("actor_rollout", ["prompts"], 1, lazy=True)  # by a worker that looked before the step began to end
+        grow_older(table)
+
+    monkeypatch.setattr(PartialTable, "grow_older", lease_meanwhile)
+    dock.clear()
+    assert table(dock, [0, 1]) == [(1, 0), (2, 0)]
 
 
 def test_a_step_cannot_end_within_a_group(client):

@@ -150,6 +150,9 @@ class Simulation:
             new.groups = [group] * len(new.tags) if rng.random() < 0.3 else None
             new.keys = [f"k{rng.randrange(200)}" for _ in new.tags] if rng.random() < 0.3 else None
             return do.Put(**where, rows=new), [self.cells(["prompt"], new.count)]
+        if luck < 0.23 and worker.places:
+            (name, rank), (index, lease) = rng.choice(sorted(worker.places.items()))
+            return do.GoOn(partition=name, task="train", lease=lease, index=index - 1, rank=rank, peer=0), []
         if luck < 0.86:
             return self.random_take(worker, name), []
         if luck < 0.88:
@@ -217,7 +220,7 @@ class Simulation:
             assert not isinstance(call.outcome, Done), f"{type(call.command).__name__} took effect twice"
             self.auditor.answered(caller.session, call.command, call.values, reply, self.now)
             call.outcome = reply
-        elif isinstance(reply, Done):
+        elif isinstance(reply, Done) and not isinstance(call.command, do.GoOn):
             assert reply == call.outcome, "a retry got another answer"
         worker = next((worker for worker in self.workers if worker.call is call), None)
         if worker is not None and self.rng.random() < 0.05:
@@ -364,6 +367,7 @@ def essence(ledger):
         ]  # fmt: skip
         tasks = {task.name: task for task in saved.tasks if task.handed or task.finished or task.dealers}
         counters = (saved.version, saved.sealed, saved.admitted, saved.step, saved.dropped, saved.forbidden)
+        counters += (saved.closed_step, set(saved.filter_ended))
         result.append((saved.name, saved.instance, rows, tasks, saved.groups, counters))
     return result, image.next_row, image.sessions, sorted((blob.id, blob.homes) for blob in image.blobs)
 

@@ -59,6 +59,7 @@ class _Lease:
     unfinished: set[int]
     empty: bool  # every row is masked, and the lease has yet to be ended
     passed_on: set[int] = field(default_factory=set)  # rows that a stream must leave to whoever has them
+    released: bool = False  # in part, at least
     in_doubt: bool = False  # a call to end it was cancelled, or told the caller that it is lost
 
 
@@ -267,6 +268,7 @@ class BatchOperations:
 
     def _release(self, *, failed: bool = False) -> Operation[None]:
         """Hands the unfinished rows back to the task. `failed` counts as a try, for the partition's `max_tries`."""
+        self._lease.released = True
         return self._give_back(self._unfinished(), failed)
 
     def _give_back(self, rows: list[int], failed: bool) -> Operation[None]:
@@ -301,6 +303,10 @@ class BatchOperations:
                 if not no_news:
                     raise
                 yield from self._give_back(rows, failed=False)  # any that are still held
+        if (lease.released or lease.in_doubt) and self.index is not None and (ranks := lease.take.ranks) is not None:
+            seat = {"lease": lease.serial, "index": self.index, "rank": ranks.rank, "peer": ranks.peer}
+            go_on = commands.GoOn(partition=lease.take.partition, task=lease.take.task or "", **seat)
+            yield from lease.handle.session.call(go_on, Done)
 
     def _left_to_stream(self) -> list[int]:
         return [row for row in self._unfinished() if row not in self._lease.passed_on]

@@ -17,7 +17,7 @@ from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
 from headrace.client.rows import Refs, conditions, listed, names
 from headrace.columns import Pad, ReadOptions
-from headrace.errors import Error, InvalidType, LeaseLost, Unavailable
+from headrace.errors import Error, InvalidType, Unavailable
 from headrace.protocol import commands
 from headrace.protocol.options import Order, PartitionSettings, Ranks
 
@@ -145,13 +145,8 @@ class StreamOperations(Generic[B]):
         if self._session != self._terms.handle.session.id:
             self._batch = None  # after a fork, it is the parent's to finish
         if self._batch is not None:
-            batch, self._batch = self._batch, None
-            try:
-                yield from batch._move_on()
-            except BaseException as error:
-                if not isinstance(error, LeaseLost):
-                    self._batch = batch  # still ours, for the caller to finish or for `close` to release
-                raise
+            yield from self._batch._move_on()  # if that fails, the batch stays for another try or for `close`
+            self._batch = None
         if not self._over:
             self._batch = yield from take(self._terms._replace(command=replace(self._terms.command)), self._kind)
             if self._batch is None:

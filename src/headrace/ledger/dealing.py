@@ -12,10 +12,11 @@ from headrace.ledger import facts, rules
 from headrace.ledger.granting import describe_rows, grant
 from headrace.ledger.picking import Choice, measure, pick, tidy
 from headrace.ledger.records import PRESENT, Caller, Deal, Dealer, Row, Share
+from headrace.ledger.state import State
 from headrace.ledger.views import OUT, View
-from headrace.protocol.commands import Take
+from headrace.protocol.commands import GoOn, Take
 from headrace.protocol.options import Ranks
-from headrace.protocol.replies import Ended, Granted
+from headrace.protocol.replies import Done, Ended, Granted
 from headrace.scheduling.balance import attention_cost, balance
 from headrace.scheduling.micro import micro_batches
 
@@ -30,8 +31,6 @@ def attempt(caller: Caller, take: Take, ranks: Ranks, view: View) -> Granted | E
     index, where = take.index, view.query.where
     if index is None or (take.follows is not None and take.follows < view.partition.state.loaded_at):
         index = _next_for(dealer, caller, ranks)  # a load begins the count again
-    elif take.follows is not None:
-        _forfeit_passed(caller, take, ranks, view, dealer, index)
     if index >= dealer.ends.get(where, math.inf):
         return Ended()
     deal = dealer.deals.get(index)
@@ -42,7 +41,7 @@ def attempt(caller: Caller, take: Take, ranks: Ranks, view: View) -> Granted | E
                 f"the next is {dealer.next_index}, and leaving out the index resumes there"
             )
         if not _deal(take, ranks, view, index):
-            if not _over(view, take) or view.regenerator(caller.session):
+            if not _over(view, take):
                 return None
             name, task = view.partition.name, view.task.name
             view.partition.state.record(
@@ -70,15 +69,19 @@ def _next_for(dealer: Dealer, caller: Caller, ranks: Ranks) -> int:
     return min(unseen, default=dealer.next_index)
 
 
-def _forfeit_passed(caller: Caller, take: Take, ranks: Ranks, view: View, dealer: Dealer, index: int) -> None:
-    """A rank cannot redo a batch alone, so rows that it gave back and went on without go to a later one."""
-    if dealer.ends and ranks.size * ranks.peers > 1:
-        return  # others may have seen the end, so the rows wait for the next loop
-    for share in [deal.shares[ranks.rank] for deal in dealer.deals.values() if deal.index < index]:
-        share.gone_on.add((caller.session, ranks.peer))
-        if share.left and not share.readers and len(share.gone_on) >= share.deal.peers:
-            rows = [row.id for row in share.own_rows if view.task.held.get(row.id) is share]
-            view.partition.state.record(facts.Forfeited(view.partition.name, view.task.name, take.ticket, rows))
+def go_on(state: State, session: int, command: GoOn) -> Done:
+    """A rank cannot redo a batch alone, so rows that it gave back and goes on without join a later one."""
+    partition = state.partitions.get(command.partition)
+    if partition is None or command.lease < max(state.loaded_at, partition.instance):
+        return Done()
+    task, rank, reader = partition.tasks.get(command.task), command.rank, (session, command.peer)
+    deal = task.dealers[""].deals.get(command.index) if task and "" in task.dealers else None
+    if task is not None and deal is not None and rank < len(deal.shares):
+        share = deal.shares[rank]
+        is_last = not share.readers and len({*share.had, reader}) >= deal.peers
+        rows = [row.id for row in share.own_rows if is_last and task.held.get(row.id) is share]
+        state.record(facts.WentOn(partition.name, task.name, deal.index, rank, reader, rows))
+    return Done()
 
 
 def _final(view: View, take: Take) -> bool:

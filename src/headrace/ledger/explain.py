@@ -39,8 +39,6 @@ def take(state: State, command: Take, view: View | None, session: int | None = N
         clauses += _pending(view)
     clauses += _held_back(view, command)
     clauses += _leased(view.task, state, session)
-    if partition.sealed and (regenerator := view.regenerator(session)):
-        clauses.append(f"`{regenerator.name}` may still regenerate stale rows")
     if partition.aside:
         clauses.append(f"{_many(len(partition.aside), 'row')} set aside after too many tries")
     if not partition.sealed and not _has_enough(view, command):
@@ -104,7 +102,7 @@ def _missing_tags(view: View, rows: list[Row]) -> list[str]:
     clauses = []
     for name in view.take.where or ():
         if lacking := [row for row in rows if name not in row.tags]:
-            due = (task for task in view.partition.tasks.values() if task.bit & view.taggers & ~lacking[0].done)
+            due = (task for task in view.partition.tasks.values() if task.bit & view.may_tag(lacking[0]))
             setters = " or ".join(f"`{task.name}`" for task in due)
             verb = "lacks" if len(lacking) == 1 else "lack"
             clauses.append(f"{len(lacking)} {verb} the tag `{name}`, which {setters} may still set")
@@ -194,7 +192,9 @@ def _held_back(view: View, command: Take) -> list[str]:
     ratio = partition.settings.ratio
     if view.gated and (closed := _closed_gate(partition)):
         clauses.append(closed)
-    if view.rationed and groups.quota_left() <= 0:
+    if view.rationed and groups.closer() and groups.free_places() > 0:
+        clauses.append(f"`{groups.closer()}` has left this step, so a dropped group is replaced only if it comes back")
+    elif view.rationed and groups.quota_left() <= 0:
         clauses.append(f"version {partition.version} has its quota of {_many(partition.settings.quota or 0, 'group')}")
     if ratio and ratio.task == view.task.name and view.rows and not partition.sealed:
         clauses.append(f"its ratio allows {ratio.samples_per_insert:g} samples a row, from {ratio.min_rows} rows on")

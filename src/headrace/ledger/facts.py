@@ -115,7 +115,15 @@ class Enrolled(PartitionFact):
 
 
 class StepClosed(PartitionFact):
-    """The quota enrols no other group in this version."""
+    """The quota enrols no other group in this version, until this task comes back for more. None: it has."""
+
+    task: str | None
+
+
+class FilterEnded(PartitionFact):
+    """The task's stream has ended without the rows that its filter left, so it will set no tags on them."""
+
+    task: str
 
 
 class Sealed(PartitionFact):
@@ -154,11 +162,13 @@ class DealingEnded(PartitionFact):
     where: bytes
 
 
-class Forfeited(PartitionFact):
-    """Rows that a rank gave back and went on without, for a later global batch."""
+class WentOn(PartitionFact):
+    """A stream has left behind a share that it gave back. `rows` return to the task, for a later global batch."""
 
     task: str
-    ticket: str
+    index: int
+    rank: int
+    reader: tuple[int, int]  # session and peer
     rows: list[int]
 
 
@@ -238,5 +248,5 @@ AnyFact = (
     Configured | Added | Wrote | CellsClosed | Erased | Tagged | Succeeded | Finished | Unfinished | Removed
     | Regenerated | SetAside | GroupsClosed | GroupsForbidden | DeadlineSet | Enrolled | Sealed | Cleared | Advanced
     | Dealt | DealingEnded | Dissolved | Leased | Unleased | Answered | SessionOpened | SessionClosed | StoreJoined
-    | BlobsLost | Copied | Evicted | Loaded | StepClosed | Forfeited
+    | BlobsLost | Copied | Evicted | Loaded | StepClosed | FilterEnded | WentOn
 )  # fmt: skip

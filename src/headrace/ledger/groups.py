@@ -29,7 +29,7 @@ class Groups:
         self.candidates = Ordered()  # for the quota: complete, and not yet enrolled
         self.enrolled: dict[int, Group] = {}
         self.step = (0, 0)  # a version, and the groups enrolled during it
-        self.closed_step: int | None = None  # the latest version whose end some stage has been told of
+        self.closed_step: tuple[int, str] | None = None  # a version, and the first task to be told of its end
 
     # Membership
 
@@ -224,9 +224,14 @@ class Groups:
         ahead = (gate.max_staleness + self._partition.version + 1) * gate.groups_per_version - self._spent()
         return ahead if gate.max_running is None else min(ahead, gate.max_running - len(self.running))
 
+    def closer(self) -> str | None:
+        """The first task to have left this step."""
+        return self.closed_step[1] if self.closed_step and self.closed_step[0] == self._partition.version else None
+
     def quota_left(self) -> int:
-        if self.closed_step == self._partition.version:
-            return 0
+        return 0 if self.closer() else self.free_places()
+
+    def free_places(self) -> int:
         version, count = self.step
         return (self._partition.settings.quota or 0) - (count if version == self._partition.version else 0)
 

@@ -115,7 +115,8 @@ class PartitionImage(Struct):
     forbidden: list[tuple[int | str | None, str, float]]
     admitted: int | None
     step: tuple[int, int]
-    closed_step: int | None
+    closed_step: tuple[int, str] | None
+    filter_ended: list[str]
     emitted_by: list[str]
     rows_put: int
     owed: float

@@ -8,7 +8,19 @@ from typing import Any, NamedTuple
 import msgspec
 
 from headrace.errors import Error, InvalidArgument
-from headrace.ledger import checks, facts, hosts, partitions, reading, reporting, restoring, rules, saving, writing
+from headrace.ledger import (
+    checks,
+    dealing,
+    facts,
+    hosts,
+    partitions,
+    reading,
+    reporting,
+    restoring,
+    rules,
+    saving,
+    writing,
+)
 from headrace.ledger.granting import describe_again, describe_lease
 from headrace.ledger.invariants import validate
 from headrace.ledger.lookup import find_rows
@@ -66,6 +78,8 @@ class Ledger:
         if isinstance(command, commands.Abandon):
             self._abandon(Caller(caller.session, command.slot, command.call), command.finisher)
             return None
+        if isinstance(command, commands.GoOn):  # safe to repeat
+            return dealing.go_on(state, caller.session, command)
         if isinstance(command, commands.NextQuestion):
             self.waits.samplers.listen(caller, command)
             return None

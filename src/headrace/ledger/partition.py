@@ -52,6 +52,7 @@ class Partition:
         self.nobody = Task("", 0)  # for waits that name no task
         self.generator: Task | None = None
         self.all_done = 0  # the declared tasks' bits
+        self.filter_ended = 0  # bits of the tasks whose filtered streams have ended
         self.groups = Groups(self)
         self.views: list[View] = []
         self.followers: list[View] = []  # those of the views that other tasks' progress can change
@@ -141,6 +142,12 @@ class Partition:
         for view in self.followers:
             if view.task is not task and view.follows(task):
                 view.refresh(rows)
+
+    def set_filter_ended(self, bits: int) -> None:
+        changed, self.filter_ended = bits ^ self.filter_ended, bits
+        for view in self.followers:
+            if view.taggers & changed:
+                view.refresh(self.rows.values())
 
     def _announce(self, rows: list[Row]) -> None:
         """These rows have come, gone or changed their tags."""
@@ -416,6 +423,7 @@ class Partition:
         for group in groups_of(rows):
             self.groups.review(group)
         self.refresh(with_groups(rows))
+        self.set_filter_ended(self.filter_ended & ~sum(task.bit for task in tasks))
 
     def dismantle(self) -> None:
         self.dismantled = True

@@ -48,6 +48,8 @@ def tidy(view: View, take: Take) -> None:
             if take.writes:  # which these rows will now never get
                 partition.state.record(facts.Succeeded(partition.name, rules.ids(passed), list(take.writes)))
             rules.free_finished(partition, passed)
+    if view.rationed and groups.closer() == view.task.name and len(groups.candidates) and groups.free_places() > 0:
+        partition.state.record(facts.StepClosed(partition.name, None))  # the stages are going round again
     while True:
         if view.rationed and len(groups.candidates) and groups.quota_left() > 0:
             partition.state.record(facts.Enrolled(partition.name, first(groups.candidates, groups.quota_left())))

@@ -111,7 +111,6 @@ class Share:
     version: int
     had: list[tuple[int, int]] = field(default_factory=list)  # (session, peer) of everyone who fetched it
     readers: int = 0  # leases on it now
-    gone_on: set[tuple[int, int]] = field(default_factory=set)  # (session, peer) of streams that have passed it
     session = 0  # so that it is nobody's own lease
 
     @property

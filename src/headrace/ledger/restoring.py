@@ -111,6 +111,7 @@ class _Builder:
         partition.emitted_by, partition.rows_put, partition.owed = set(saved.emitted_by), saved.rows_put, saved.owed
         partition.dropped.update(saved.dropped)
         partition.dropped_groups.update(saved.dropped_groups)
+        partition.filter_ended = partition.task_bits(saved.filter_ended)
         partition.lost.extend(saved.lost)
         self._build_rows()
         for field in saved.fields:

@@ -7,7 +7,7 @@ from itertools import islice
 from headrace.ledger import facts
 from headrace.ledger.groups import groups_of, with_groups
 from headrace.ledger.partition import Partition
-from headrace.ledger.records import PRESENT, Group, Lease, Row
+from headrace.ledger.records import PRESENT, Group, Lease, Row, Task
 from headrace.protocol.tags import visible
 
 
@@ -86,10 +86,15 @@ def close_after_seal(partition: Partition) -> None:
             close_groups(partition, list(partition.groups.unclosed.values()))
 
 
-def close_step(partition: Partition) -> None:
+def close_step(partition: Partition, task: Task) -> None:
     """A stage is leaving this step, and would miss any group that replaced a dropped one."""
-    if partition.groups.closed_step != partition.version:
-        partition.state.record(facts.StepClosed(partition.name))
+    if partition.groups.closer() is None:
+        partition.state.record(facts.StepClosed(partition.name, task.name))
+
+
+def end_filter(partition: Partition, task: Task) -> None:
+    if task.bit & partition.all_done & ~partition.filter_ended:
+        partition.state.record(facts.FilterEnded(partition.name, task.name))
 
 
 def give_back(lease: Lease, rows: list[Row], how: str) -> None:

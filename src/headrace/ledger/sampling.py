@@ -66,7 +66,7 @@ class Samplers:
             return describe_rows(view.partition, take, [])
         # Rows that the sampler leaves when no more can come are left for good.
         over = view.exhausted() and all(holder.session == waiter.caller.session for holder in view.task.held.values())
-        return Ended() if over and not taking.awaits_regeneration(waiter.caller, take, view) else None
+        return Ended() if over else None
 
     def enqueue(self, name: str, waiter: Waiter) -> None:
         host = self._host(name)

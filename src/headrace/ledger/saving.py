@@ -100,6 +100,7 @@ def _partition(partition: Partition, packer: _Packer | None) -> image.PartitionI
         admitted=groups.admitted,
         step=groups.step,
         closed_step=groups.closed_step,
+        filter_ended=[name for name, task in partition.tasks.items() if task.bit & partition.filter_ended],
         emitted_by=sorted(partition.emitted_by),
         rows_put=partition.rows_put,
         owed=partition.owed + due_again,

@@ -160,7 +160,11 @@ def _enrolled(state: State, partition: Partition, fact: facts.Enrolled) -> None:
 
 
 def _step_closed(state: State, partition: Partition, fact: facts.StepClosed) -> None:
-    partition.groups.closed_step = partition.version
+    partition.groups.closed_step = None if fact.task is None else (partition.version, fact.task)
+
+
+def _filter_ended(state: State, partition: Partition, fact: facts.FilterEnded) -> None:
+    partition.set_filter_ended(partition.filter_ended | partition.task(fact.task).bit)
 
 
 def _sealed(state: State, partition: Partition, fact: facts.Sealed) -> None:
@@ -200,10 +204,15 @@ def _dealing_ended(state: State, partition: Partition, fact: facts.DealingEnded)
     partition.task(fact.task).dealers.setdefault(fact.ticket, Dealer(fact.size)).ends[fact.where] = fact.index
 
 
-def _forfeited(state: State, partition: Partition, fact: facts.Forfeited) -> None:
+def _went_on(state: State, partition: Partition, fact: facts.WentOn) -> None:
     task = partition.task(fact.task)
-    task.dealers[fact.ticket].ends.clear()
+    deal = task.dealers[""].deals[fact.index]
+    if fact.reader not in (had := deal.shares[fact.rank].had):
+        had.append(fact.reader)
+    if fact.rows and len(deal.shares) * deal.peers == 1:  # else another may have seen the end already
+        deal.dealer.ends.clear()
     partition.hand_back(task, partition.find(fact.rows))
+    partition.retire(deal)
 
 
 def _dissolved(state: State, partition: Partition, fact: facts.Dissolved) -> None:
@@ -333,12 +342,13 @@ _ON_PARTITION: dict[type, Callable[[State, Partition, Any], None]] = {
     facts.DeadlineSet: _deadline_set,
     facts.Enrolled: _enrolled,
     facts.StepClosed: _step_closed,
+    facts.FilterEnded: _filter_ended,
     facts.Sealed: _sealed,
     facts.Cleared: _cleared,
     facts.Advanced: _advanced,
     facts.Dealt: _dealt,
     facts.DealingEnded: _dealing_ended,
-    facts.Forfeited: _forfeited,
+    facts.WentOn: _went_on,
     facts.Dissolved: _dissolved,
     facts.Leased: _leased,
 }

@@ -99,13 +99,9 @@ def attempt(caller: Caller, take: Take, view: View) -> Granted | Ended | None:
     choice = pick(view, take, last_call=exhausted or step_over)
     if choice is None:
         if step_over and take.until == "step" and drained(view, caller, take):
-            rules.close_step(view.partition)
+            rules.close_step(view.partition, view.task)
             return Ended()
-        return (
-            Ended()
-            if exhausted and drained(view, caller, take) and not awaits_regeneration(caller, take, view)
-            else None
-        )
+        return Ended() if exhausted and drained(view, caller, take) else None
     rows, micro = choice.rows, None
     if take.micro_tokens:
         micro = list(filter(None, dealing.split_by_tokens([rows], take, measure(view.partition, take))[0]))
@@ -130,10 +126,6 @@ def prepare(view: View, take: Take) -> None:
 def drained(view: View, caller: Caller, take: Take) -> bool:
     """Whether nothing is left but the caller's own leases."""
     return not view.rows and (take.alone or all(each.session == caller.session for each in view.task.held.values()))
-
-
-def awaits_regeneration(caller: Caller, take: Take, view: View) -> bool:
-    return take.until == "end" and view.regenerator(caller.session) is not None
 
 
 def _peek(take: Take, view: View) -> Granted | None:

@@ -56,7 +56,6 @@ class View:
         self._undecided = compile_undecided(take.where or {})
         self.taggers = partition.task_bits(partition.earlier(task)) if self.where else 0  # may set tags that it tests
         self.feeders = _feeders(partition, task) if query.whole_groups else 0
-        self.asker = 0  # the session of the latest take
         self.need = partition.bits(query.fields)
         generates = task is partition.generator and not query.peek
         self.gated = generates and partition.settings.gate is not None
@@ -82,9 +81,8 @@ class View:
 
     def follows(self, other: Task) -> bool:
         """Whether another task's progress can change what is ready."""
-        return self.watches_leases or bool(
-            other.bit & (self.taggers | (self.feeders if self.partition.emitted_by else 0))
-        )
+        feeds = other.bit & self.feeders and other.name in self.partition.emitted_by
+        return self.watches_leases or bool(other.bit & self.taggers or feeds)
 
     def refresh(self, rows: Collection[Row]) -> None:
         self.changes += 1
@@ -148,7 +146,11 @@ class View:
             return OUT
         if self.where is None or self.where(row.tags):
             return READY
-        return PENDING if self.taggers & ~row.done and self._undecided(row.tags) else FILTERED
+        return PENDING if self.taggers and self.may_tag(row) and self._undecided(row.tags) else FILTERED
+
+    def may_tag(self, row: Row) -> int:
+        """The bits of the earlier tasks that have yet to see this row."""
+        return self.taggers & ~(row.done | self.partition.filter_ended)
 
     @property
     def _keeps_parents(self) -> bool:
@@ -157,7 +159,8 @@ class View:
 
     def is_growing(self, group: Group) -> bool:
         """Whether a session has emitted rows for itself to go on from."""
-        feeders = self.feeders if self.partition.emitted_by else 0
+        partition = self.partition
+        feeders = self.feeders & partition.task_bits(partition.emitted_by) if partition.emitted_by else 0
         return bool(feeders) and any(row.origin.emitted and not row.state and feeders & ~row.done for row in group.rows)
 
     def passes_over(self, row: Row) -> bool:
@@ -282,15 +285,6 @@ class View:
             return False
         emitters = partition.settings.emitters or ()
         return not any(partition.unfinished(partition.task(name)) for name in emitters if name != self.task.name)
-
-    def regenerator(self, session: int | None) -> Task | None:
-        """A task at work in another process that may yet send rows back through this one."""
-        sessions = self.partition.state.sessions
-        for view in self.partition.views:
-            if view.query.stale == "regenerate" and view.task is not self.task and (view.rows or view.pending):
-                if view.asker != session and view.asker in sessions and sessions[view.asker].attached:
-                    return view.task
-        return None
 
     def step_exhausted(self) -> bool:
         """Whether the quota allows no other row before the next version."""

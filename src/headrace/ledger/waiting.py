@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from headrace.errors import Error, NotFound, Timeout
-from headrace.ledger import explain, taking
+from headrace.ledger import explain, rules, taking
 from headrace.ledger.lookup import find_task
 from headrace.ledger.records import Caller
 from headrace.ledger.room import Room
@@ -133,10 +133,11 @@ class Waits:
             view = waiter.view = taking.view_for(partition, take)
             if filed:
                 self._file(waiter, take.partition)
-        view.asker = waiter.caller.session
         if take.sampler is not None:
             return self.samplers.attempt(waiter, take, view)
         reply = taking.attempt(waiter.caller, take, view)
+        if isinstance(reply, Ended) and view.where and view.exhausted():
+            rules.end_filter(partition, view.task)
         return Granted(0, [], partition.version, partition.instance) if reply is None and take.poll else reply
 
     def _watch(self, watch: Watch) -> Watched | None:

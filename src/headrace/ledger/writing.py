@@ -11,7 +11,7 @@ from headrace.ledger.lookup import find_lease, find_partition, find_rows, requir
 from headrace.ledger.partition import Partition
 from headrace.ledger.partitions import ensure, settings_for
 from headrace.ledger.reading import group_name
-from headrace.ledger.records import DELETED, PRESENT, Lease, Row, Share
+from headrace.ledger.records import DELETED, PRESENT, Lease, Row, Share, Task
 from headrace.ledger.room import Room, require_unsealed
 from headrace.ledger.state import State
 from headrace.protocol import commands
@@ -194,8 +194,6 @@ def _close_cells(lease: Lease, rows: list[Row], extends: bool) -> None:
 
 def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Row], done: list[Row]) -> None:
     partition, task = lease.partition, lease.task
-    # The new rows continue where their parents are. A later stage gets them even if it has had the parents.
-    passed = [name for name in partition.earlier(task) if all(row.done & partition.task(name).bit for row in parents)]
     groups = groups_of(parents)
     group = groups[0].id if new.groups is None and len(groups) == 1 and all(row.group for row in parents) else None
     emitted = [column.name for column in command.emit_write.columns] if command.emit_write else []
@@ -204,9 +202,22 @@ def _emit(lease: Lease, command: commands.Commit, new: NewRows, parents: list[Ro
         partition.state.record(facts.Succeeded(partition.name, rules.ids(done), emitted if wrote else None))
     if not new.count:
         return  # the parents are passed over all the same, or the next stage would wait for them for ever
-    finished_by = [] if command.emit_again else [*passed, task.name]
+    finished_by = [] if command.emit_again else [*_behind(partition, task, parents, emitted), task.name]
     first = partition.state.next_row
     _add(partition, facts.Added(partition.name, first, new, command.emit_write, task.name, finished_by, group))
+
+
+def _behind(partition: Partition, emitter: Task, parents: list[Row], emitted: list[str]) -> list[str]:
+    """The stages that new rows have no need to pass. A later one gets them even if it has had their parents."""
+    earlier, new_fields = partition.earlier(emitter), partition.bits(emitted)
+    prompt_fields = 0 if parents[0].origin.emitted else parents[0].origin.fields
+
+    def reads_prompts(task: Task) -> bool:
+        needs = [view.need for view in task.views.values()]
+        return bool(needs) and all(need & prompt_fields and not need & new_fields for need in needs)
+
+    through = (t for t in partition.tasks.values() if t is not emitter and all(row.done & t.bit for row in parents))
+    return [task.name for task in through if task.name in earlier or reads_prompts(task)]
 
 
 def _drop_fruitless(lease: Lease, command: commands.Commit, new: NewRows, given: list[Row], first: int) -> None:

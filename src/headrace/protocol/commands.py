@@ -136,6 +136,16 @@ class Take(OnPartition, kw_only=True):
     timeout: Seconds | None = None
 
 
+class GoOn(OnPartition, kw_only=True):
+    """A ranked stream leaves behind a batch of which it has released or lost rows."""
+
+    task: Name
+    lease: int
+    index: Natural
+    rank: Natural
+    peer: Natural
+
+
 class OnLease(OnPartition, kw_only=True):
     lease: int
     rows: RowIds  # -1 stands for a masked row, whose values are discarded
@@ -311,9 +321,9 @@ class Load(Command, kw_only=True):
 
 
 LedgerCommand = (
-    Open | Put | Admit | Update | Take | Commit | Release | Drop | Get | Segments | Describe | List | Count | Delete
-    | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why | History
-    | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed
+    Open | Put | Admit | Update | Take | GoOn | Commit | Release | Drop | Get | Segments | Describe | List | Count
+    | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why
+    | History | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed
 )  # fmt: skip
 
 

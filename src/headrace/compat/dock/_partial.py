@@ -143,7 +143,7 @@ class PartialTable(Table):
             raise InvalidArgument(f"`{consumer}` has consumed only part of a group, so the step cannot end yet")
         gone = [row for row in self.rows_of(self.groups) if row not in unseen]
         if gone:
-            self._require_no_rollout()
+            self.require_no_rollout()
             self.partition.delete(gone)
             self.partition.advance()
             self._arrange(kept)
@@ -151,7 +151,6 @@ class PartialTable(Table):
         return len(gone)
 
     def grow_older(self) -> None:
-        self._require_no_rollout()
         loaded = self.look(None, fields=(PROMPTS,))
         ages = {row: tags.get(AGE, 0) + tags.get("generated", False) for row, tags in zip(loaded.rows, loaded.tags)}
         oldest = {first: max(ages.get(row, -1) for row in self.rows_of([first])) for first in self.groups}
@@ -159,7 +158,7 @@ class PartialTable(Table):
         self.partition.update(self.rows_of(oldest), tags=tags)
         self._arrange(sorted(self.groups, key=lambda first: -oldest[first]))
 
-    def _require_no_rollout(self) -> None:
+    def require_no_rollout(self) -> None:
         """This client's own rows count too, since it may hold them for other callers."""
         if held := self.partition.status().tasks[ROLLOUT].leased:
             raise InvalidArgument(

@@ -1,4 +1,8 @@
-"""The topics of a namespace, a row each. A lease on that row is a turn at the topic's layout."""
+"""The topics of a namespace, a row each.
+
+Ending a step takes several calls. Whoever does so leases the topic's row, and counts its epoch up before and after.
+Readers hold nothing: they wait out an odd epoch, and try again if the epoch has changed under them.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,19 @@ from headrace.client import fetching
 from headrace.client.drivers import run
 from headrace.client.partition import Partition
 from headrace.columns import ReadOptions
+from headrace.compat._native import peek
 from headrace.compat.dock._table import Spec, no_topic
 from headrace.errors import DuplicateKey, NotFound, Unavailable
 from headrace.protocol import commands
 
 _TURN = "layout"
+TURN_SECONDS = 60.0  # after which a frozen client no longer holds up the others
 _PLAIN = fetching.Reading(ReadOptions(numpy=True))
 
 
 class Record(NamedTuple):
     row: int
+    epoch: int
     spec: Spec
     groups: list[int]  # each one's first row id, in table order
     columns: dict[str, list[str]]  # the defaults of each consumer
@@ -31,7 +38,7 @@ class Registry:
 
     def add(self, spec: Spec) -> None:
         try:
-            self.partition.put({"spec": [tuple(spec)], "groups": [[]]}, keys=[spec.name])
+            self.partition.put({"spec": [tuple(spec)], "groups": [[]], "epoch": [0]}, keys=[spec.name])
         except DuplicateKey:
             raise DuplicateKey(f"topic `{spec.name}` exists already") from None
 
@@ -42,8 +49,9 @@ class Registry:
         except NotFound:
             raise no_topic(topic) from None
         [row], [spec], [groups] = plan.rows, values.pop("spec"), values.pop("groups")
+        [epoch] = values.pop("epoch")
         columns = {name.removeprefix("columns:"): column[0] for name, column in values.items()}
-        return Record(row, Spec(*spec), [row + offset for offset in groups], columns)
+        return Record(row, epoch, Spec(*spec), [row + offset for offset in groups], columns)
 
     def publish(self, spec: Spec, groups: list[int]) -> None:
         """Ids are kept as distances from the topic's own row, since a load may add one number to them all."""
@@ -54,17 +62,36 @@ class Registry:
         if columns:
             self.partition.update([topic], {f"columns:{consumer}": [names] for consumer, names in columns.items()})
 
+    def is_current(self, record: Record) -> bool:
+        return self.find(record.spec.name)[:2] == record[:2]
+
+    def settled(self, topic: str) -> Record:
+        """The record, once nobody is changing the layout."""
+        record = self.find(topic)
+        while record.epoch % 2:
+            with suppress(NotFound):
+                peek(self.partition, _TURN, rows=[record.row])
+            record, before = self.find(topic), record
+            if record.epoch == before.epoch:
+                break  # whoever was changing it has died
+        return record
+
     @contextmanager
-    def turn(self, topic: str) -> Iterator[None]:
-        """Ending a step takes several calls, and no read may come between them. A dead client's turn ends with it."""
+    def changing(self, topic: str) -> Iterator[None]:
         try:
-            lease = self.partition.take(_TURN, [], rows=[self.find(topic).row], lazy=True)
+            turn = self.partition.take(_TURN, [], rows=[self.find(topic).row], lazy=True, lease_timeout=TURN_SECONDS)
         except NotFound:
-            lease = None
-        if lease is None:
+            turn = None
+        if turn is None:
             raise no_topic(topic)
         try:
-            yield
+            epoch = (self.find(topic).epoch + 1) | 1
+            self.partition.update([topic], {"epoch": [epoch]})
+            try:
+                yield
+            finally:
+                with suppress(NotFound, Unavailable):  # the topic may have been deleted
+                    self.partition.update(turn.rows, {"epoch": [epoch + 1]})
         finally:
             with suppress(Unavailable):
-                lease.release()
+                turn.release()

@@ -12,7 +12,7 @@ from headrace.client.rows import listed
 from headrace.compat._native import call, peek, poll
 from headrace.compat.dock._holds import Holds
 from headrace.compat.dock._padding import Cells
-from headrace.errors import InvalidArgument, NotFound, StaleHandle, Timeout
+from headrace.errors import InvalidArgument, NotFound, Timeout
 from headrace.protocol import commands
 from headrace.protocol.options import Order
 from headrace.protocol.replies import Done, Granted
@@ -40,6 +40,13 @@ class Read(NamedTuple):
     consumer: str
     columns: list[str]
     allow_partial: bool
+
+
+class Found(NamedTuple):
+    consumer: str
+    rows: list[int]
+    indexes: list[int]
+    cells: Cells
 
 
 class Table:
@@ -140,20 +147,30 @@ class Table:
         costs = [sum(cost[row] for row in each) for each in whole[: parts * units]]
         return [row for position in balance(costs, parts, equal_counts=True)[0] for row in whole[position]]
 
-    def await_rows(self, read: Read, rows: list[int], timeout: float | None) -> None:
-        """Until they are ready or gone."""
-        with suppress(Timeout, StaleHandle):
-            peek(self.partition, None, rows=list(dict.fromkeys(rows)), timeout=timeout, **self.needs(read))
+    def sampled(self, read: Read, count: int, whole_groups: bool, balanced: bool) -> Found:
+        leased = self.sample(read, count, whole_groups, balanced)
+        return self._found(read, leased.rows, leased.tags) if leased else self._found(read, [], [])
 
-    def named(self, read: Read, rows: list[int], all_or_none: bool) -> tuple[list[int], Tags] | None:
-        """Those of the rows that are ready, consumed or not."""
+    def named(self, read: Read, rows: list[int], timeout: float | None) -> Found:
+        """Waits for the rows, consumed or not. After the timeout, gives those that are ready."""
         distinct = list(dict.fromkeys(rows))
+        with suppress(Timeout):
+            peek(self.partition, None, rows=distinct, timeout=timeout, **self.needs(read))
         ready = self.look(None, distinct, **self.needs(read))
-        if all_or_none and len(ready.rows) < len(distinct):
-            return None
         self.lease(read, rows=ready.rows, min_size=0)
         tags = dict(zip(ready.rows, ready.tags))
-        return [row for row in rows if row in tags], [tags[row] for row in rows if row in tags]
+        return self._found(read, [row for row in rows if row in tags], [tags[row] for row in rows if row in tags])
+
+    def _found(self, read: Read, rows: list[int], tags: Tags) -> Found:
+        try:
+            cells = self.values(read, rows, tags) if rows else {}
+        except BaseException:
+            self.holds.release(read.consumer, rows)
+            raise
+        return Found(read.consumer, rows, [each["index"] for each in tags], cells)
+
+    def undo(self, found: Found) -> None:
+        self.holds.release(found.consumer, found.rows)
 
     def values(self, read: Read, rows: list[int], tags: Tags) -> Cells:
         return self.fetch(rows, read.columns)

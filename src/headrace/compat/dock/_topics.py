@@ -6,9 +6,9 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.client.client import Client
 from headrace.client.partition import Partition
@@ -18,10 +18,12 @@ from headrace.compat.dock._notes import Notes
 from headrace.compat.dock._padding import LENGTHS, padded, to_cells
 from headrace.compat.dock._partial import KEPT_AS_TAGS, PartialTable
 from headrace.compat.dock._registry import Registry
-from headrace.compat.dock._table import PROMPTS, RESPONSES, ROLLOUT, TRAIN, Read, Spec, Table, Tags, whole_numbers
+from headrace.compat.dock._table import PROMPTS, RESPONSES, ROLLOUT, TRAIN, Found, Read, Spec, Table, whole_numbers
 from headrace.entry import connect
 from headrace.errors import InvalidArgument, InvalidType, NotFound, Unavailable
 from headrace.settings import MAX_ROWS_PER_CALL
+
+T = TypeVar("T")
 
 DEFAULT = "default_topic"
 FILLER_INDEX = -2
@@ -67,14 +69,30 @@ class TopicClient:
     # Finding a topic
 
     def _table(self, topic: str) -> Table:
-        record = self._registry.find(_name(topic))
+        record = self._registry.settled(_name(topic))
         return self._open(record.spec, record.groups)
 
+    def _steadily(self, topic: str, read: Callable[[Table], T], undo: Callable[[Table, T], None] | None = None) -> T:
+        """Reads a table, and does so again if a step has ended meanwhile."""
+        while True:
+            record = self._registry.settled(_name(topic))
+            table = self._open(record.spec, record.groups)
+            try:
+                result = read(table)
+            except (NotFound, InvalidArgument):
+                if self._registry.is_current(record):
+                    raise
+                continue
+            if self._registry.is_current(record):
+                return result
+            if undo is not None:
+                undo(table, result)
+
     @contextmanager
-    def _turn(self, topic: str) -> Iterator[Table]:
-        """The table, whose layout no other caller can change or see meanwhile."""
-        with self._registry.turn(_name(topic)):
-            yield self._table(topic)
+    def _changing(self, topic: str) -> Iterator[Table]:
+        with self._registry.changing(_name(topic)):
+            record = self._registry.find(topic)
+            yield self._open(record.spec, record.groups)
 
     def _open(self, spec: Spec, groups: list[int]) -> Table:
         partial = spec.max_age > 1
@@ -123,7 +141,7 @@ class TopicClient:
         spec, first_metrics = _sized(spec, prompts_num, n_samples_per_prompt), _metrics(metrics)
         self._registry.add(spec)
         try:
-            with self._turn(topic):
+            with self._changing(topic):
                 self._notes(self._renew(spec, prompts_num)).add_metrics(first_metrics)
         except BaseException:
             self._registry.partition.delete([topic])
@@ -142,17 +160,17 @@ class TopicClient:
         self._holds.pop(table.spec.name, None)
 
     def clear_topic(self, topic: str = DEFAULT) -> None:
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
             self._renew(table.spec, len(table.groups))
 
     def clear_and_resize_topic(self, prompts_num: int, n_samples_per_prompt: int, topic: str = DEFAULT) -> None:
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
             spec = _sized(table.spec, prompts_num, n_samples_per_prompt)
             self._empty(table)
             self._renew(spec, prompts_num)
 
     def delete_topic(self, topic: str = DEFAULT) -> None:
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
             self._empty(table)
             self._registry.partition.delete([topic])
             self._partitions.pop(table.spec, None)
@@ -227,44 +245,42 @@ class TopicClient:
             raise InvalidArgument(f"`{consumer}` names no columns, and has none registered")
         dp_size = _count("dp_size", dp_size)
         if indexes is not None:
-            table, rows, tags = self._named(topic, read, whole_numbers(indexes))
+            found = self._named(topic, read, whole_numbers(indexes))
         else:
             count, group = _count("experience_count", experience_count), table.spec.group_size
             if get_n_samples and count % group and not (isinstance(table, PartialTable) and consumer == ROLLOUT):
                 raise InvalidArgument(f"experience_count={count} is not a multiple of the group size, {group}")
             table.acknowledge([consumer])
-            with self._turn(topic) as table:
-                leased = table.sample(read, count, get_n_samples, use_batch_seqlen_balance)
-            rows, tags = (leased.rows, leased.tags) if leased else ([], [])
-        if not rows:
+            found = self._steadily(
+                topic, lambda t: t.sampled(read, count, get_n_samples, use_batch_seqlen_balance), Table.undo
+            )
+        if not found.rows:
             return None, None
         try:
-            cells = table.values(read, rows, tags)
-            fill = -len(rows) % dp_size if require_dp_padding else 0
-            cells = {name: column + [column[-1].clone() for _ in range(fill)] for name, column in cells.items()}
+            fill = -len(found.rows) % dp_size if require_dp_padding else 0
+            cells = {name: column + [column[-1].clone() for _ in range(fill)] for name, column in found.cells.items()}
             batch: dict[str, Any] = padded(cells) if pad else cells
             self._notes(table).add_time("get", time.perf_counter() - began)
         except BaseException:
-            table.holds.release(consumer, rows)
+            self._holds[topic].release(consumer, found.rows)
             raise
-        return batch, [each["index"] for each in tags] + [FILLER_INDEX] * fill
+        return batch, found.indexes + [FILLER_INDEX] * fill
 
-    def _named(self, topic: str, read: Read, indexes: list[int]) -> tuple[Table, list[int], Tags]:
+    def _named(self, topic: str, read: Read, indexes: list[int]) -> Found:
         """Waits for the rows, consumed or not. After the topic's timeout, gives those that are ready."""
         began = time.monotonic()
-        while True:
-            with self._turn(topic) as table:
-                rows, timeout = table.rows_at(indexes), table.spec.timeout
-                table.acknowledge([read.consumer])
-                left = None if timeout is None else max(0.0, began + timeout - time.monotonic())
-                if (found := table.named(read, rows, all_or_none=left != 0)) is not None:
-                    return table, *found
-            table.await_rows(read, rows, left)  # a step may end meanwhile, so the indexes are looked up again
+
+        def wait_and_read(table: Table) -> Found:
+            rows, timeout = table.rows_at(indexes), table.spec.timeout
+            table.acknowledge([read.consumer])
+            return table.named(read, rows, timeout and max(0.0, began + timeout - time.monotonic()))
+
+        return self._steadily(topic, wait_and_read, Table.undo)
 
     def prefetch_request_index(self, experience_num: int, topic: str = DEFAULT) -> list[int] | None:
         """Reserves the next rows: fewer near the end, and None once the table is full."""
         count = _count("experience_num", experience_num)
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
             start = self._notes(table).reserve(count)
         return list(range(start, min(start + count, table.size))) or None
 
@@ -272,37 +288,36 @@ class TopicClient:
 
     def all_consumed(self, consumer: str, get_n_samples: bool = True, topic: str = DEFAULT) -> bool:
         """Whether the consumer has been handed all its rows of this step. It acknowledges the last read."""
-        with self._turn(topic) as table:
+
+        def ask(table: Table) -> bool:
             table.acknowledge(table.declared("consumer", [consumer]))
             return table.all_consumed(consumer)
 
+        return self._steadily(topic, ask)
+
     def all_updated(self, column: str, topic: str = DEFAULT) -> bool:
-        with self._turn(topic) as table:
-            table.declared("column", [column])
-            return table.written(column) == table.size
+        return self._steadily(topic, lambda table: table.written(*table.declared("column", [column])) == table.size)
 
     def get_incomplete_response_num(self, topic: str = DEFAULT) -> int:
-        with self._turn(topic) as table:
-            table.declared("column", [PROMPTS, RESPONSES])
-            return table.written(PROMPTS) - table.written(RESPONSES)
+        self._table(topic).declared("column", [PROMPTS, RESPONSES])
+        return self._steadily(topic, lambda table: table.written(PROMPTS) - table.written(RESPONSES))
 
     def get_partial_rollout_stop_signal(self, require_max_age_all_finished: bool = True, topic: str = DEFAULT) -> bool:
         """Whether a step's groups are complete, and by default the rows in their last round too."""
-        with self._turn(topic) as table:
-            table.declared("consumer", [ROLLOUT])
-            return table.may_update(require_max_age_all_finished)
+        self._table(topic).declared("consumer", [ROLLOUT])
+        return self._steadily(topic, lambda table: table.may_update(require_max_age_all_finished))
 
     def get_response_versions(self, indexes: Any, topic: str = DEFAULT) -> list[list[int]]:
         """Under partial rollout: for each token of these responses, how many steps had ended when it was generated."""
-        table = _partial(self._table(topic))
-        return table.versions(table.rows_at(indexes))
+        indexes = whole_numbers(indexes)
+        return self._steadily(topic, lambda table: _partial(table).versions(table.rows_at(indexes)))
 
     def refine_topic_for_partial_rollout(self, topic: str = DEFAULT, *, consumer: str = TRAIN) -> int:
         """Ends a step: evicts the rows that were trained, and returns how many. Indexes change."""
         return self._end_step(topic, consumer, grow_older=False)
 
     def _end_step(self, topic: str, consumer: str, grow_older: bool) -> int:
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
             table.declared("consumer", [consumer])
             if evicted := _partial(table).evict(consumer):
                 if grow_older:
@@ -314,7 +329,8 @@ class TopicClient:
 
     def increment_ages(self, topic: str = DEFAULT) -> None:
         """Ages the groups that have generated something, and puts the oldest first."""
-        with self._turn(topic) as table:
+        with self._changing(topic) as table:
+            _partial(table).require_no_rollout()
             _partial(table).grow_older()
             self._publish(table)
 

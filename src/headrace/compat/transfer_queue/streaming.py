@@ -124,11 +124,11 @@ class StreamingDataset(IterableDataset[Any]):
         if worker is not None and worker.id and client._rules.picks != "sequential":
             return  # a rank's batches are one numbered series, which its peers must see in the same order
         process = _cut if self.process_batch_fn is chunk_batch_fn else self.process_batch_fn
+        self._has_met_partition = False
         while self.batch_index < len(self.buffer) or self._fetch(client):
             data, meta = self.buffer[self.batch_index]
             self.batch_index += 1
             yield from process(data, meta, micro_batch_size=self.micro_batch_size)
-        self._has_met_partition = False
 
     def _fetch(self, client: TransferQueueClient) -> bool:
         """Waits for a batch, and adds it to the buffer. False at the end."""
