@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,9 @@ from headrace.cluster import quiet
 from tests.support import Processes
 
 os.environ.update(quiet.BEFORE_IMPORT)  # here, because collecting the tests imports Ray
+
+# A shell's `&` ignores Ctrl-C, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _names = itertools.count()
 

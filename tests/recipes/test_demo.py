@@ -80,12 +80,14 @@ def check_learning(result, steps):
     assert result["rows_trained"] == steps * ROWS_PER_STEP
 
 
+@pytest.mark.timeout(600)
 def test_the_default_demo_learns_and_trains_every_rollout(demo):
     result = demo.run("--steps", 40)
     check_learning(result, 40)
     assert (result["rows_put"], result["max_staleness_seen"]) == (result["rows_trained"], 0)
 
 
+@pytest.mark.timeout(600)
 def test_it_learns_with_every_flag_at_once(demo, tmp_path):
     result = demo.run("--steps", 60, *ALL_FLAGS, "--plot", tmp_path / "run.png")
     check_learning(result, 60)
