@@ -1,12 +1,17 @@
 """Workers that die, or are stuck."""
 
+import asyncio
+import os
+import signal
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 
 import headrace
 from headrace.protocol import commands, storage
 from headrace.protocol.replies import Done, Reserved
-from headrace.settings import MIB
+from headrace.settings import KIB, MIB
 from tests.faults.support import ROOT, Raw, checked, contents, memory_in_use, rows
 from tests.support import eventually
 
@@ -114,3 +119,70 @@ def test_a_row_that_kills_its_workers_is_set_aside(client, name, processes):
     assert checked(train.get(status.set_aside, numpy=True)) == [1]
     train.reset(rows=status.set_aside)
     assert train.take("reward", ["n"], 1, numpy=True, timeout=30).rows == [ids[1]]
+
+
+@contextmanager
+def paused(service):
+    os.kill(service.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(service.pid, signal.SIGCONT)
+
+
+def test_more_takes_than_a_socket_holds_can_be_cancelled_at_once(serve):
+    service, count = serve(), 400
+
+    async def cancel(train):
+        async with headrace.connect_async(service.address) as other:
+            waiting = await other.partition("train")
+            takes = [asyncio.ensure_future(waiting.take("reward", ["n"], 1, numpy=True)) for _ in range(count)]
+            while getattr(train.status().tasks.get("reward"), "waiters", 0) < count:
+                await asyncio.sleep(0.01)
+            train.put({"n": np.arange(count)})
+            assert train.status().tasks["reward"].leased == count
+            with paused(service):
+                for take in takes:
+                    take.cancel()
+                await asyncio.wait(takes)
+            eventually(lambda: not train.status().tasks["reward"].leased)
+
+    with headrace.connect(service.address) as client:
+        asyncio.run(cancel(client.partition("train")))
+
+
+def test_more_views_than_a_socket_holds_can_be_freed_at_once(serve):
+    service = serve()
+    with headrace.connect(service.address) as client:
+        train = client.partition("train")
+        ids = train.put(rows([0], 128 * KIB))
+        views = [train.get(ids, numpy=True, zero_copy=True) for _ in range(1000)]
+        train.clear()
+        with paused(service):
+            views.clear()
+        eventually(lambda: not memory_in_use(client))
+
+
+def test_a_forked_child_keeps_the_view_that_its_parent_lets_go(serve, processes):
+    source = """
+        import os, sys, numpy as np, headrace
+        train = headrace.connect(sys.argv[1]).partition("train")
+        ids = train.put({"x": np.ones((1, 2**17))})
+        view = train.get(ids, numpy=True, zero_copy=True)["x"]
+        reused, say_reused = os.pipe()
+        if not (child := os.fork()):
+            os.read(reused, 1)
+            print(np.unique(view).tolist())
+            os._exit(0)
+        del view
+        train.delete(ids)
+        for _ in range(3):
+            train.delete(train.put({"x": np.zeros((1, 2**17))}))
+        os.write(say_reused, b"!")
+        os.waitpid(child, 0)
+        input()
+    """
+    service = serve()
+    assert processes.start(source, service.address).stdout.readline() == "[1.0]\n"
+    with headrace.connect(service.address) as client:
+        eventually(lambda: not memory_in_use(client))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
 import logging
 import math
@@ -9,13 +10,14 @@ import os
 import socket
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from headrace.client.drivers import Operation, Ready
+from headrace.client.drivers import Operation, Ready, run
 from headrace.errors import InvalidArgument, OutOfSpace, ProtocolError
 from headrace.protocol import handshake
 from headrace.protocol.framing import HEADER, MAX_BUFFERS, consume, frame
@@ -59,6 +61,9 @@ class Channel:
         self.arena: Any = None  # the store's shared memory, on a local socket
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._unread = self._buffer[:0]
+        self._outbox: deque[bytes] = deque()
+        self._posting = _thread.allocate_lock()
+        self.inherited = False  # whether a forked child keeps it open too
         _open.add(self)
 
     def close(self) -> None:
@@ -147,6 +152,42 @@ class Channel:
         except OSError:
             return False
 
+    def post(self, message: Any) -> None:
+        """`tell` for a message that must not be lost. It never waits, so a finalizer may call it."""
+        self._outbox.append(frame(message))
+        self._flush()
+
+    def _flush(self) -> None:
+        # Whoever holds the lock sends for everyone, and looks again after letting go.
+        while self._outbox and self._posting.acquire(blocking=False):
+            if not self._send_outbox():
+                with suppress(RuntimeError):  # the interpreter is exiting
+                    _thread.start_new_thread(self._drain, ())  # `threading` takes locks that a finalizer may interrupt
+                return
+            self._posting.release()
+
+    def _drain(self) -> None:
+        """Takes the lock over from `_flush`."""
+        while not self._send_outbox():
+            with suppress(Broken):
+                run(self._wait(writing=True))
+        self._posting.release()
+        self._flush()
+
+    def _send_outbox(self) -> bool:
+        """False if the socket is full."""
+        outbox = self._outbox
+        try:
+            while outbox:
+                outbox[0] = outbox[0][self.sock.send(outbox[0], _NO_SIGPIPE) :]
+                if not outbox[0]:
+                    outbox.popleft()
+        except BlockingIOError:
+            return False
+        except OSError:
+            outbox.clear()  # the connection's end releases all that these would have
+        return True
+
     def receive(self, decode: Callable[[Any], Reply]) -> Operation[Reply]:
         """The caller must read any payload that follows, with `receive_payload`."""
         while True:
@@ -211,7 +252,8 @@ class Channel:
 def _close_inherited() -> None:
     """Or the service would not see the parent die while a child, such as a loader's worker, lives."""
     for channel in list(_open):
-        channel.close()
+        if not channel.inherited:
+            channel.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace import columns as codec
-from headrace.client import memory
+from headrace.client import memory, pins
 from headrace.client.channel import Broken, Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
 from headrace.client.memory import Buffer
 from headrace.client.session import Session, Ticket, expect
-from headrace.errors import StaleHandle
-from headrace.protocol import commands, handshake, storage
+from headrace.errors import CorruptData, StaleHandle
+from headrace.protocol import commands, storage
 from headrace.protocol.framing import triples
-from headrace.protocol.replies import Delivery, Done, Ended, Gone, Granted, Plan, Reply
+from headrace.protocol.replies import Delivery, Ended, Gone, Granted, Plan, Reply
 from headrace.settings import KIB
 from headrace.store.mapping import Mapping
 
@@ -115,6 +114,17 @@ def gather(
         return memory.allocate(sizes)
     own = (yield from session.targets(ticket))[0]
     sources = {blob: _source(session, stores, own, ticket.failures) for blob, stores in homes.items()}
+    try:
+        return (yield from _gather_from(session, ticket, spans, sizes, sources, zero_copy))
+    except CorruptData as error:
+        if ticket.failures + 1 >= max(map(len, homes.values())):
+            raise
+        raise Missed("one of the copies", str(error)) from None
+
+
+def _gather_from(
+    session: Session, ticket: Ticket, spans: list[list[int]], sizes: list[int], sources: dict[int, int], zero_copy: bool
+) -> Operation[list[Buffer]]:
     if len(set(sources.values())) == 1:
         return (yield from _read(session, ticket, next(iter(sources.values())), spans, sizes, zero_copy))
     buffers = memory.allocate(sizes)
@@ -190,23 +200,9 @@ def _accept(
     return buffers
 
 
-class _Pin:
-    """Keeps a store from reusing pages while any mapping of them lives, even after the client has closed."""
-
-    def __init__(self, keeper: Channel, pin: int) -> None:
-        weakref.finalize(self, keeper.tell, storage.Unpin(pin=pin)).atexit = False
-
-
 def _map(session: Session, ticket: Ticket, link: Link, channel: Channel, delivery: Delivery) -> Operation[list[Buffer]]:
     """Copy-on-write views of the store's own pages. A field that is small, scattered or misaligned is copied."""
-    keeper = link.keeper
-    link.keeper = None
-    if keeper is None or keeper.arena is not channel.arena:
-        keeper = (yield from link.dial(handshake.Hello(handshake.VERSION, b"", None)))[0]
-    yield from keeper.send(storage.AdoptPin(pin=delivery.pin))
-    if not isinstance((yield from keeper.receive(session.decoders[0])), Done):
-        raise Broken(link.address, "it has restarted")
-    pin, link.keeper, buffers = _Pin(keeper, delivery.pin), keeper, []
+    pin, buffers = (yield from pins.adopt(session, link, channel, delivery.pin)), []
     for extents in delivery.extents or ():
         if len(extents) == 2 and extents[1] >= ZERO_COPY_BYTES and extents[0] % 64 == 0:
             mapping = Mapping(channel.arena.fd, extents[0], extents[1], private=True)

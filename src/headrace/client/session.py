@@ -83,6 +83,7 @@ class Session:
         self.credentials = Credentials(options.secret, options.transport == "tcp", options.service)
         self.closed = False
         self.on_close: list[Callable[[], None]] = []
+        self._store_was_found = options.service is not None  # a client's copies fail over, as it does itself
         self._begin()
         _sessions.add(self)
 
@@ -145,7 +146,7 @@ class Session:
             self.ledger.drop_idle()
             abandoned, self._abandoned = self._abandoned, []
             for message in abandoned:
-                channel.tell(message)
+                channel.post(message)
             if first and self.welcome.durable:
                 threading.Thread(target=self._keep_anchored, name="headrace-anchor", daemon=True).start()
         finally:
@@ -175,7 +176,7 @@ class Session:
         if self.welcome.durable:
             self._abandoned = [*self._abandoned[-255:], message]  # the service may be down; a repeat is harmless
         if self._anchor is not None and not self.closed:
-            self._anchor.tell(message)
+            self._anchor.post(message)
 
     # Calls
 
@@ -291,8 +292,9 @@ class Session:
             links[store.id] = link
         up = [store for store in listed if store.up]
         chosen = [store for store in up if store.address == self.options.store]
-        if self.options.store is not None and not self.stores and not chosen:
+        if self.options.store is not None and not self._store_was_found and not chosen:
             raise NotFound(f"the service has no store at {self.options.store}")
+        self._store_was_found = True
         if not chosen and any(store.node for store in up):  # several Ray nodes can share one machine
             node = _ray_node()
             chosen = [store for store in up if store.node == node]
@@ -323,7 +325,8 @@ class Session:
             return
         self.closed = True
         if (anchor := self._anchor) is not None:
-            if anchor.tell(commands.Goodbye()) and wait:
+            anchor.post(commands.Goodbye())
+            if wait:
                 run(_until_readable(anchor, 0.0, GRACE_SECONDS))
             anchor.hang_up()
         for link in (self.ledger, *self._links.values()):
