@@ -1,6 +1,8 @@
 """A store or the ledger is killed, or stops answering."""
 
+import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -170,3 +172,42 @@ def test_a_busy_pipeline_with_two_copies_loses_nothing_to_three_losses(make_flee
         stop.set()
     count, _, trained = (stage.result(120) for stage in stages)
     assert sorted(trained) == list(range(count))
+
+
+def test_a_copy_of_a_client_fails_over_from_its_chosen_store(make_fleet):
+    fleet = make_fleet(2, replicas=2)
+    rows = fleet.connect(fleet.stores[0]).partition("rows")
+    rows.put(values([0]))
+    fleet.lose(fleet.stores[0])
+    assert read_all(pickle.loads(pickle.dumps(rows))) == [0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loaders_workers_go_on_past_rows_that_are_lost_before_they_read(make_fleet):
+    fleet = make_fleet(2)
+    for number in range(4):
+        fleet.put(fleet.stores[number % 2], [number])
+    rows = fleet.client.partition("rows")
+    rows.seal()
+    dataset = headrace.StreamingDataset(rows, "train", ["n", "x"], 1, numpy=True, timeout=30)
+    go = multiprocessing.Event()
+
+    def lose_a_store_under_the_leases():
+        eventually(lambda: getattr(rows.status().tasks.get("train"), "leased", 0) == 4)
+        fleet.lose(fleet.stores[0])
+        go.set()
+
+    with headrace.StreamingDataLoader(dataset, 1, prefetch_factor=4, worker_init_fn=lambda _: go.wait()) as loader:
+        batches = iter(loader)
+        lose_a_store_under_the_leases()
+        assert [numbers_in(batch) for batch in batches] == [[1], [3]]
+
+
+def test_a_checkpoint_loads_onto_stores_of_unequal_size(make_fleet, tmp_path):
+    fleet = make_fleet(1)
+    for number in range(4):  # a file each
+        fleet.put(fleet.stores[0], [number], 400_000, partition=str(number))
+    fleet.client.save(tmp_path / "saved")
+    fleet.join(capacity_bytes=2**20)
+    fleet.connect().load(tmp_path / "saved")
+    assert [read_all(fleet.client.partition(str(number))) for number in range(4)] == [[0], [1], [2], [3]]

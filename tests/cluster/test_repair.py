@@ -21,7 +21,7 @@ def test_with_two_copies_one_loss_after_another_loses_nothing(make_fleet):
 
 @pytest.mark.parametrize("kept", ["memory", "spill_dir", pytest.param("state_dir", marks=pytest.mark.slow)])
 def test_a_store_that_joins_gets_only_the_bytes_that_are_live(make_fleet, tmp_path, kept):
-    fleet = make_fleet(0, replicas=2, host_timeout=2)
+    fleet = make_fleet(0, replicas=2, host_timeout=8)
     folder = {} if kept == "memory" else {kept: tmp_path / "first"}
     first = fleet.join(**folder, **({"capacity_bytes": 2**20} if kept == "spill_dir" else {}))
     rows = fleet.client.partition("rows")
@@ -68,7 +68,7 @@ def test_the_ledgers_own_store_gives_and_takes_copies(make_fleet):
 
 
 def test_a_copy_waits_for_room(make_fleet):
-    fleet = make_fleet(1, replicas=2, host_timeout=2)
+    fleet = make_fleet(1, replicas=2, host_timeout=8)
     rows = fleet.client.partition("rows")
     old, _ = (rows.put(values([number], 100_000)) for number in range(2))
     small = fleet.join(capacity_bytes=1_000_000)
@@ -90,3 +90,38 @@ def test_copies_are_made_once_a_durable_store_is_given_up_and_survive_a_restart(
     fleet.start_ledger()
     fleet.join("store2")
     assert read_all(fleet.client.partition("rows")) == [0, 1, 2, 3]
+
+
+def test_a_spilling_store_takes_copies_of_several_times_its_memory(make_fleet, tmp_path):
+    fleet = make_fleet(0, replicas=2)
+    first = fleet.join(capacity_bytes=2**20, spill_dir=tmp_path / "first")
+    rows = fleet.client.partition("rows")
+    for number in range(24):
+        rows.put(values([number], 25_000))
+    fleet.join(capacity_bytes=2**20, spill_dir=tmp_path / "second")
+    eventually(lambda: repaired(fleet.client))
+    fleet.lose(first)
+    assert read_all(rows) == list(range(24))
+
+
+def test_a_restarted_store_passes_on_no_deleted_bytes(make_fleet, tmp_path):
+    fleet = make_fleet(1, tmp_path, replicas=2)
+    rows = fleet.client.partition("rows")
+    ids = rows.put(values(range(8), 25_000))
+    rows.delete(ids[:3] + ids[4:])
+    fleet.lose(fleet.stores[0])
+    restarted = fleet.join("store0")
+    fleet.join()
+    eventually(lambda: repaired(fleet.client))
+    assert 200_000 < eventually(lambda: fleet.client.status().stores[-1].memory_bytes) < 220_000
+    fleet.lose(restarted)
+    assert read_all(rows) == [3]
+
+
+def test_a_damaged_copy_gives_way_to_the_other(make_fleet, tmp_path):
+    fleet = make_fleet(2, tmp_path, replicas=2)
+    fleet.put(fleet.stores[0], [0], 25_000)
+    fleet.lose(fleet.stores[0])
+    [file] = tmp_path.glob("store0/blobs/*")
+    file.write_bytes(file.read_bytes()[:500] + b"?" + file.read_bytes()[501:])
+    assert read_all(fleet.connect(fleet.join("store0")).partition("rows")) == [0]

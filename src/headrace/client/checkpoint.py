@@ -26,7 +26,7 @@ from headrace.client.session import Session, Ticket, expect
 from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace
 from headrace.protocol import commands
 from headrace.protocol.commands import Write
-from headrace.protocol.replies import Done, Gone, Saved
+from headrace.protocol.replies import Done, Gone, Saved, StoreList
 from headrace.protocol.types import Positive
 from headrace.store.disk import beside, swap_in, write_synced
 
@@ -170,16 +170,20 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     image = yield Offload(partial(read_file, folder, image_file))
 
     def step(ticket: Ticket) -> Operation[None]:
+        stores = expect((yield from session.ask(session.ledger, ticket, commands.Stores())), StoreList).stores
         yield from session.targets(ticket)
-        stores = [store.id for store in session.stores.values() if store.up]
+        used = {store.id: store.stored_bytes for store in stores if store.up and store.id in session.stores}
+        if not used:
+            raise Missed("any host", "none is up")
+        budgets = {store.id: store.capacity_bytes for store in stores}
         staging, writes, reply = Staging(session, ticket), [], None
         channel = yield from session.ledger.acquire()
         try:
-            for number, file in enumerate(packs):
+            for file in packs:
                 data = yield Offload(partial(read_file, folder, file))
-                homes = [
-                    stores[(number + copy) % len(stores)] for copy in range(min(session.welcome.replicas, len(stores)))
-                ]
+                emptiest = sorted(((nbytes + file.size) / budgets[store], store) for store, nbytes in used.items())
+                homes = [store for _, store in emptiest[: session.welcome.replicas]]
+                used.update({store: used[store] + file.size for store in homes})
                 writes.append(Write([], file.size))
                 yield from staging.stage(writes[-1], [memoryview(data)], homes, overdraw=True)
                 yield from staging.allow_spill(writes[-1])

@@ -38,7 +38,10 @@ class Blobs:
         if nbytes:
             self.count(blob, -nbytes)
             for home in blob.homes:
-                self._discard(home).ranges.setdefault(blob.id, []).extend((offset, nbytes))
+                self.discard_range(blob.id, home, offset, nbytes)
+
+    def discard_range(self, blob_id: int, store: int, offset: int, nbytes: int) -> None:
+        self._discard(store).ranges.setdefault(blob_id, []).extend((offset, nbytes))
 
     def free(self, blob: Blob) -> None:
         if self.by_id.pop(blob.id, None) is not None:

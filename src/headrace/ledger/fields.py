@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from operator import sub
 
 from msgspec import Struct
@@ -165,6 +165,12 @@ class Field:
     def clear(self) -> None:
         for chunk in self.chunks.values():
             self._blobs.free(chunk.blob)
+
+    def live_spans(self) -> Iterator[tuple[Chunk, tuple[int, int]]]:
+        """The (offset, size) in its blob of each stretch of cells that some row has."""
+        for first, count in runs(sorted({*self.cells.values(), *chain.from_iterable(self.tails.values())})):
+            chunk = self.chunks[first >> SHIFT]
+            yield chunk, chunk.span(first & POSITION, count)
 
     def segments(self, row: int) -> list[tuple[Chunk, int]]:
         head = self.cells.get(row)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from headrace.ledger import facts, rules
+from headrace.ledger.blobs import Blob
 from headrace.ledger.state import State
 from headrace.protocol.status import StoreStatus
 
@@ -18,6 +19,24 @@ def store_joined(state: State, store: StoreStatus, inventory: Collection[int]) -
         state.blobs.discard(unknown, [store.id])
     if missing := expected.difference(inventory):
         lose_blobs(state, store.id, sorted(missing))
+    if expected:
+        _repeat_trims(state, store.id)
+
+
+def _repeat_trims(state: State, store: int) -> None:
+    """A restarted store knows its blobs only by their files, and takes every byte of them for live."""
+    live: dict[Blob, list[tuple[int, int]]] = {}
+    for field in (field for partition in state.partitions.values() for field in partition.written.values()):
+        if any(store in chunk.blob.homes and chunk.blob.live < chunk.blob.size for chunk in field.chunks.values()):
+            for chunk, span in field.live_spans():
+                if store in chunk.blob.homes and chunk.blob.live < chunk.blob.size:
+                    live.setdefault(chunk.blob, []).append(span)
+    for blob, spans in live.items():
+        end = 0
+        for offset, size in [*sorted(spans), (blob.size, 0)]:
+            if offset > end:
+                state.blobs.discard_range(blob.id, store, end, offset - end)
+            end = max(end, offset + size)
 
 
 def store_down(state: State, store: int, grace: float) -> None:

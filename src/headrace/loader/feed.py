@@ -11,11 +11,11 @@ from typing import Any
 from headrace.client.batch import Batch
 from headrace.client.drivers import run
 from headrace.client.taking import Terms
-from headrace.errors import NotFound, Unavailable
+from headrace.errors import NotFound, StaleHandle, Unavailable
 from headrace.loader.preparing import Item, Preparer
 from headrace.loader.taker import Taken, Taker
-from headrace.protocol.commands import Get, Take, Watch
-from headrace.protocol.replies import Plan, Watched
+from headrace.protocol.commands import Describe, Get, Take, Watch
+from headrace.protocol.replies import Plan, Table, Watched
 
 
 class Feed:
@@ -68,6 +68,8 @@ class Feed:
             self._taker.stop()
             _give_back(taken.batch)
             self._restart(taken.terms)
+        elif isinstance(taken.items.exception(), StaleHandle) and _was_lost(taken):
+            _give_back(taken.batch)  # so the loop goes on, as after a take that reads the values itself
         else:
             self._items.extend(taken.items.result())
         self._current = None
@@ -116,6 +118,15 @@ def _has_gone_off(taken: Taken) -> bool:
         return False
     version = run(session.call(Watch(partition=take.partition, changed_since=-1), Watched)).version
     return version - batch.version + max(batch.staleness, default=0) > take.max_staleness
+
+
+def _was_lost(taken: Taken) -> bool:
+    """Whether rows went down with their store. A rank cannot skip a batch, so for one that is an error."""
+    batch, take = taken.batch, taken.terms.command
+    if take.ranks is not None:
+        return False
+    probe = Describe(partition=take.partition, rows=[*batch.rows], missing_ok=True)
+    return len(run(taken.terms.handle.session.call(probe, Table)).rows) < len(batch)
 
 
 def _give_back(batch: Batch | None, failed: bool = False) -> None:

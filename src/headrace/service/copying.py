@@ -40,6 +40,7 @@ class Copier:
     async def _copy(self, connection: Connection, outlines: list[storage.Outline], patience: float) -> Reply:
         node, blobs = self._node, [outline.blob for outline in outlines]
         node.discard(storage.Discard(blobs=blobs))  # left by a copy that the ledger never heard of
+        await node.make_room(sum(outline.size for outline in outlines))
         extents: list[int] = []
         for outline in outlines:
             if not node.has_room(outline.size, overdraw=True):

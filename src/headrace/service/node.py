@@ -338,6 +338,11 @@ class StoreNode:
         finally:
             self.store.unpin(blobs)
 
+    async def make_room(self, nbytes: int) -> None:
+        """As far as spilling can."""
+        if self._status.spills:
+            await self._spill(self.store.capacity - nbytes)
+
     async def _spill(self, target: int) -> None:
         """Moves the coldest blobs out until memory in use is down to `target`, or nothing more can go."""
         store = self.store

@@ -121,6 +121,8 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
 
 async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "ledger")
+    if folder is not None and not settings.store and any(folder.path.glob("blobs/*")):
+        raise InvalidArgument(f"{folder.path} holds a store's bytes too, whose rows would be lost without that store")
     identity = folder.identity if folder else Identity()
     listener = _listen(settings, identity, cleanup)
     secret = settings.secret or os.environ.get(SECRET_VARIABLE) or identity.secret

@@ -74,9 +74,10 @@ class Repairs:
         return routes, no_room
 
     async def _fill(self, target: int, sources: dict[int, list[Blob]]) -> bool:
-        worked = True
+        worked, store = True, self._ledger.state.blobs.stores.get(target)
+        limit = min(BATCH_BYTES, store.capacity_bytes // 4) if store else BATCH_BYTES  # a batch is in memory whole
         for source, blobs in sources.items():
-            for batch in _batches(blobs):
+            for batch in _batches(blobs, limit):
                 worked = await self._copy(source, target, batch) and worked
         return worked
 
@@ -119,10 +120,10 @@ class Repairs:
             log.warning("some rows have fewer than %d copies: %s", self._replicas, why)
 
 
-def _batches(blobs: list[Blob]) -> Iterator[list[Blob]]:
+def _batches(blobs: list[Blob], limit: int) -> Iterator[list[Blob]]:
     batch, nbytes = list[Blob](), 0
     for blob in blobs:
-        if batch and (nbytes + blob.live > BATCH_BYTES or len(batch) == BATCH_BLOBS):
+        if batch and (nbytes + blob.live > limit or len(batch) == BATCH_BLOBS):
             yield batch
             batch, nbytes = [], 0
         batch.append(blob)
