@@ -107,6 +107,17 @@ def test_a_dropped_group_of_emitted_rows_returns_its_prompts_credit(client, name
     assert plain(take(part, "agent", ["n"], 4)["n"]) == [2, 2]
 
 
+def test_a_checkpoint_loads_after_more_groups_were_dropped_than_prompts_admitted(serve, tmp_path):
+    with headrace.connect(serve().address) as client:
+        part = client.partition("train", tasks=["agent", "update"], gate=Gate(1))
+        part.put(numbered(3))
+        take(part, "agent", ["n"], 1).commit(emit=headrace.Rows({"turn": ["a", "b"]}, groups=["a", "b"]))
+        part.fail_groups(["a", "b"])
+        client.save(tmp_path / "saved")
+        client.load(tmp_path / "saved")
+        assert len(take(part, "agent", ["n"], 2)) == 1
+
+
 @pytest.mark.parametrize("amount", [{"groups": 1}, {"batch_size": 2}], ids=str)
 def test_a_prompt_is_kept_until_the_rows_emitted_for_it_are_trained_or_regenerated(client, name, amount):
     part = client.partition(name, tasks=["agent", "update"], generator="agent")

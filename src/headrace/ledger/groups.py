@@ -185,7 +185,7 @@ class Groups:
         """Returns the group's credit at the gate and its place in the quota."""
         if group.started:
             group.started = False
-            self.admitted = self._spent() - 1
+            self.admitted = max(0, self._spent() - 1)  # one prompt may have emitted several groups
             self.running.discard(group.id)
         if group.enrolled is not None:
             if group.enrolled == self.step[0]:

@@ -64,6 +64,7 @@ def _groups(partition: Partition) -> None:
     members = {row.id: group for group in groups.by_id.values() for row in group.rows}
     _require(members == {r.id: r.group for r in partition.rows.values() if r.group}, "groups differ from rows")
     _require(groups.unclosed.keys() == {g.id for g in groups.by_id.values() if not g.closed}, "unclosed is wrong")
+    _require((groups.admitted or 0) >= 0, "the gate has had more credit back than it gave")
     _require(groups.complete == sum(group.complete for group in groups.by_id.values()), "complete is miscounted")
     _require(
         groups.running == {g.id for g in groups.by_id.values() if g.started and not g.complete}, "running is wrong"
