@@ -120,6 +120,16 @@ def test_dapo_judges_what_is_left_when_one_row_is_dropped_alone(client, name):
     assert part.status().dropped == {"overlong": 1, "uniform": 2}
 
 
+def test_a_row_that_comes_late_for_a_group_that_is_set_aside_is_set_aside_too(client, name):
+    part = client.partition(name, group_size=2, max_tries=1)
+    ids = part.put(numbered(1), groups="a")
+    take(part, "rollout", ["n"], 1).release(failed=True)
+    ids += part.put(numbered(1, 1), groups="a")
+    assert part.status().set_aside == ids
+    part.reset()
+    assert take(part, "rollout", ["n"], groups=1).rows == ids
+
+
 def test_dapo_is_not_fooled_by_rounding(client, name):
     part = client.partition(name, group_size=3, drop_uniform="reward")
     ids = part.put({"reward": np.array([0.1, 0.1, 0.1, 0.1, 0.1, np.nextafter(0.1, 1)])})

@@ -7,7 +7,7 @@ from itertools import islice
 from headrace.ledger import facts
 from headrace.ledger.groups import groups_of, with_groups
 from headrace.ledger.partition import Partition
-from headrace.ledger.records import PRESENT, Group, Lease, Row, Task
+from headrace.ledger.records import PRESENT, SET_ASIDE, Group, Lease, Row, Task
 from headrace.protocol.tags import visible
 
 
@@ -105,6 +105,14 @@ def give_back(lease: Lease, rows: list[Row], how: str) -> None:
         culprits = [row for row in rows if row.tries >= limit and row.state == PRESENT]
         if culprits:
             partition.state.record(facts.SetAside(partition.name, ids(with_groups(culprits))))
+
+
+def set_aside_latecomers(partition: Partition, first: int) -> None:
+    """Rows from `first` on that have joined a group which is set aside, and so could never complete."""
+    if partition.aside:
+        new = filter(None, map(partition.rows.get, range(first, partition.state.next_row)))
+        if late := [row.id for row in new if row.group is not None and row.group.rows[0].state == SET_ASIDE]:
+            partition.state.record(facts.SetAside(partition.name, late))
 
 
 def revoke(lease: Lease, how: str) -> None:

@@ -42,6 +42,7 @@ def put(room: Room, command: commands.Put) -> Done | NoRoom | Opened:
 def _add(partition: Partition, fact: facts.Added) -> None:
     state = partition.state
     state.record(fact)
+    rules.set_aside_latecomers(partition, fact.first)
     if partition.settings.drop_uniform is not None or fact.finished_by:
         rows = [row for row in map(partition.rows.get, range(fact.first, state.next_row)) if row is not None]
         rules.filter_uniform(partition, rows)
@@ -73,6 +74,7 @@ def update(room: Room, command: commands.Update) -> Done | NoRoom | Opened:
             _add(partition, facts.Added(partition.name, state.next_row, new, write))
             return Done(len(fresh))
         state.record(facts.Added(partition.name, state.next_row, NewRows(len(fresh), keys=fresh), None))
+        rules.set_aside_latecomers(partition, state.next_row - len(fresh))
     if partition is not None and refs:
         # A new row is missing here if it came late for a failed group.
         rows = [partition.keys.get(ref) if isinstance(ref, str) else partition.rows[ref] for ref in refs]
