@@ -77,6 +77,25 @@ def test_following_records_each_span_once(start, serve, tmp_path, count):
     assert len(records(tmp_path / "run.json")) == 3 + count
 
 
+@pytest.mark.parametrize("ending", [["--follow"], ["--seconds", "0.000001"]], ids=["signal", "deadline"])
+def test_work_just_before_the_end_is_recorded(cli, serve, tmp_path, monkeypatch, ending):
+    def work_and_interrupt(text):
+        if "recording" in text:
+            work(client.partition("train"), 2)
+            if "--follow" in ending:
+                signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("headrace.cli.trace.tell", work_and_interrupt)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    with headrace.connect(serve().address) as client:
+        try:
+            cli("trace", *ending, "-o", tmp_path / "run.json", "-a", client.address)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    assert len(records(tmp_path / "run.json")) == 2
+
+
 @pytest.mark.parametrize("place", ["", "missing/run.json"])
 def test_a_place_that_cannot_be_written(cli, tmp_path, place):
     assert "cannot write" in cli("trace", "-o", tmp_path / place, code=1).err

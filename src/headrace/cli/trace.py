@@ -41,22 +41,22 @@ def trace(
 
     Open the file at ui.perfetto.dev. The service remembers only its latest events, so record a long run with --follow.
     """
-    stop, deadline = (
-        threading.Event(),
-        time.monotonic() + (float("inf") if follow and seconds is None else seconds or 0),
-    )
+    length = seconds if seconds is not None else float("inf") if follow else 0
+    stop, deadline, recording = threading.Event(), time.monotonic() + length, length > 0
     with Observer(address, secret_file) as observer, replacing(output) as file:
         history = observer.look(commands.History(ids=False, ongoing=True), Events)
         timeline, missed = _Timeline(file), 0
         timeline.add(history.events)
-        if follow or seconds:
+        if recording:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
             tell("recording; Ctrl-C saves the file")
         elif history.missed:
             tell(f"the service has forgotten {many(history.missed, 'earlier event')}; --follow records a whole run")
-        while not stop.is_set() and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(READ_SECONDS, left))
+        while recording:
+            time.sleep(max(0, min(READ_SECONDS, deadline - time.monotonic())))
+            # Decided before the read, so that the last one holds all that came before the end.
+            recording = not stop.is_set() and time.monotonic() < deadline
             try:
                 history = observer.look(commands.History(after=history.end, ids=False, ongoing=True), Events)
             except Unavailable:
