@@ -94,9 +94,10 @@ def test_many_writers_take_turns_to_spill(serve, tmp_path, durable):
 
 
 def test_a_put_keeps_its_timeout_while_readers_hold_all_memory(serve, tmp_path):
-    with headrace.connect(serve(capacity_bytes=MIB, spill_dir=tmp_path).address) as client:
+    with headrace.connect(serve(capacity_bytes=MIB, ceiling_bytes=MIB, spill_dir=tmp_path).address) as client:
         train = client.partition("train")
-        views = [train.get(train.put(rows([n], 800 * KIB)), numpy=True, zero_copy=True) for n in range(2)]
+        # Too little for the store to spill unasked, which could move the rows out before they are pinned.
+        views = [train.get(train.put(rows([n], 400 * KIB)), numpy=True, zero_copy=True) for n in range(2)]
         with pytest.raises(headrace.Timeout, match="being written or read"):
             train.put(rows([2], 800 * KIB), timeout=0.1)
         views.clear()
