@@ -42,6 +42,7 @@ def rollout():
         while f"train_{step - STEPS_IN_FLIGHT}" in client.get_partition_list():  # the bound on staleness
             time.sleep(0.05)
         for prompt in range(PROMPTS):
+            time.sleep(0.1)  # generation is the slow stage, so the others catch up with it
             responses = [torch.full([1 + prompt + sample], step + 1) for sample in range(GROUP_SIZE)]
             tokens = torch.nested.as_nested_tensor(responses, layout=torch.jagged)
             client.put(
@@ -72,7 +73,8 @@ class Trainer:
 
 
 def main():
-    ray.init()
+    # Reserves a step's rows. Otherwise a stage that has caught up with the rollout would take its step for finished.
+    ray.init(runtime_env={"env_vars": {"TQ_PRE_ALLOC_SAMPLE_NUM": str(ROWS)}})
     controller = {"sampler": tq.GRPOGroupNSampler(n_samples_per_prompt=GROUP_SIZE), "polling_mode": True}
     tq.init(OmegaConf.create({"controller": controller}, flags={"allow_objects": True}))
     stages = [rollout.remote(), reward.remote()]
