@@ -107,12 +107,18 @@ def give_back(lease: Lease, rows: list[Row], how: str) -> None:
             partition.state.record(facts.SetAside(partition.name, ids(with_groups(culprits))))
 
 
-def set_aside_latecomers(partition: Partition, first: int) -> None:
-    """Rows from `first` on that have joined a group which is set aside, and so could never complete."""
+def admit(partition: Partition, fact: facts.Added) -> None:
+    """Adds rows. Those that join a group which is set aside could never complete it, so they are set aside too."""
+    partition.state.record(fact)
     if partition.aside:
-        new = filter(None, map(partition.rows.get, range(first, partition.state.next_row)))
+        new = added_by(partition, fact)
         if late := [row.id for row in new if row.group is not None and row.group.rows[0].state == SET_ASIDE]:
             partition.state.record(facts.SetAside(partition.name, late))
+
+
+def added_by(partition: Partition, fact: facts.Added) -> list[Row]:
+    """The rows of the latest addition, less those that came late for a failed group."""
+    return [row for row in map(partition.rows.get, range(fact.first, partition.state.next_row)) if row is not None]
 
 
 def revoke(lease: Lease, how: str) -> None:

@@ -40,11 +40,9 @@ def put(room: Room, command: commands.Put) -> Done | NoRoom | Opened:
 
 
 def _add(partition: Partition, fact: facts.Added) -> None:
-    state = partition.state
-    state.record(fact)
-    rules.set_aside_latecomers(partition, fact.first)
+    rules.admit(partition, fact)
     if partition.settings.drop_uniform is not None or fact.finished_by:
-        rows = [row for row in map(partition.rows.get, range(fact.first, state.next_row)) if row is not None]
+        rows = rules.added_by(partition, fact)
         rules.filter_uniform(partition, rows)
         rules.free_finished(partition, rows)
     rules.evict(partition)
@@ -73,8 +71,7 @@ def update(room: Room, command: commands.Update) -> Done | NoRoom | Opened:
             new = NewRows(len(fresh), keys=fresh, tags=command.tags, version=command.version)
             _add(partition, facts.Added(partition.name, state.next_row, new, write))
             return Done(len(fresh))
-        state.record(facts.Added(partition.name, state.next_row, NewRows(len(fresh), keys=fresh), None))
-        rules.set_aside_latecomers(partition, state.next_row - len(fresh))
+        rules.admit(partition, facts.Added(partition.name, state.next_row, NewRows(len(fresh), keys=fresh), None))
     if partition is not None and refs:
         # A new row is missing here if it came late for a failed group.
         rows = [partition.keys.get(ref) if isinstance(ref, str) else partition.rows[ref] for ref in refs]
