@@ -1,16 +1,11 @@
-"""TransferQueue's import paths. Everything behind them is in `headrace.compat.transfer_queue`."""
+"""Stands aside for the package of this name that Headrace carries."""
 
-from headrace.compat import transfer_queue as _layer
-from transfer_queue import client, interface, metadata, sampler, storage  # noqa: F401
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 
-__version__ = "0.1.11+headrace"
-__all__ = _layer.__all__
+from headrace.switch import PATH
 
-
-def __getattr__(name):
-    value = globals()[name] = getattr(_layer, name)
-    return value
-
-
-def __dir__():
-    return sorted({*globals(), *__all__})
+_spec = PathFinder.find_spec(__name__, [str(PATH)])
+sys.modules[__name__] = module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules[__name__])
