@@ -43,3 +43,5 @@ $(PEER)/.installed:
 	$(PEER)/bin/pip install -q $(TORCH)
 	$(PEER)/bin/pip install -q -c constraints.txt TransferQueue==0.1.11
 	touch $@
+
+include tests/ranges.mk
