@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import msgspec
 
 from headrace.client.children import Child
 from headrace.client.samplers import start_sampler
-from headrace.errors import InvalidArgument, Unavailable
+from headrace.errors import InvalidArgument
 from headrace.protocol.handshake import Started
 from headrace.protocol.replies import Failed
 from headrace.settings import parse_settings
@@ -56,13 +55,14 @@ def serve(*, samplers: Mapping[str, Any] | None = None, **settings: Any) -> Serv
     if not isinstance(samplers, (Mapping, type(None))):
         raise InvalidArgument("samplers must be a dict of names to classes or objects")
     checked = parse_settings({**settings, "samplers": list(samplers or ())})
-    child = Child("headrace.service", msgspec.json.encode((os.getpid(), checked)) + b"\n")
+    # Not in the caller's folder, where Python would import a user's `queue.py` or `logging/` in place of its own.
+    child = Child("the service", "headrace.service", msgspec.json.encode(checked) + b"\n", folder="/")
     children = [child]
     try:
-        answer = child.answer() or b"[null, null]"
-        started, failed = msgspec.json.decode(answer, type=tuple[Started | None, Failed | None])
-        if started is None:
-            raise failed.error() if failed else Unavailable("the service died while starting; its stderr says why")
+        started, failed = msgspec.json.decode(child.answer(), type=tuple[Started | None, Failed | None])
+        if failed is not None:
+            raise failed.error()
+        assert started is not None
         service = Service(child, started)
         children = service._children
         for name, sampler in (samplers or {}).items():

@@ -5,9 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import pickle
-import select
 import sys
-import threading
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,16 +20,8 @@ from headrace.errors import Unavailable
 from headrace.protocol import commands
 from headrace.protocol.framing import frame
 from headrace.protocol.replies import Question, Table
+from headrace.service.parent import Parent
 from headrace.settings import MAX_ROWS_PER_CALL
-
-
-def _end_with(owner: int) -> None:
-    """In a thread, since the sampler may never return."""
-    fds = [0]
-    with suppress(OSError, AttributeError):
-        fds.append(os.pidfd_open(owner))
-    select.select(fds, [], [])
-    os._exit(0)
 
 
 def _choose(sampler: Any, question: Question, session: Session) -> tuple[list[int], bytes]:
@@ -57,19 +47,18 @@ def _choose(sampler: Any, question: Question, session: Session) -> tuple[list[in
 
 
 def main() -> None:
-    owner, service, name, pickled = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
-    to_owner = os.dup(1)
-    os.dup2(2, 1)  # the sampler may print
+    parent = Parent()
+    service, name, pickled = pickle.load(sys.stdin.buffer)
+    parent.when_gone(lambda: os._exit(0))  # the sampler may never return
     try:
         sampler = pickle.loads(pickled)
         sampler = sampler() if isinstance(sampler, type) else sampler
         session = Session(Options(service.address, service.secret))
         run(session.open())
     except Exception as error:
-        os.write(to_owner, f"{error!r}\n".encode())
+        parent.answer(repr(error).encode())
         return
-    os.write(to_owner, b"\n")
+    parent.answer(b"")
     command = commands.NextQuestion(sampler=name)
     with suppress(Unavailable):
         while True:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from headrace.client.children import Child
-from headrace.errors import InvalidType, SamplerError
+from headrace.errors import InvalidType, SamplerError, Unavailable
 from headrace.protocol.handshake import Started
 from headrace.protocol.replies import Question, Table
 
@@ -59,8 +58,11 @@ def start_sampler(name: str, sampler: Any, service: Started) -> Child:
         pickled = cloudpickle.dumps(sampler)
     except Exception as error:
         raise InvalidType(f"sampler `{name}` cannot be pickled: {error}") from None
-    child = Child("headrace.client.sampler_process", pickle.dumps((os.getpid(), service, name, pickled)))
-    if (answer := child.answer()) != b"\n":
+    child = Child(f"sampler `{name}`", "headrace.client.sampler_process", pickle.dumps((service, name, pickled)))
+    try:
+        if problem := child.answer():
+            raise Unavailable(f"sampler `{name}` could not start: {problem.decode()}")
+    except Unavailable as error:
         child.stop()
-        raise SamplerError(f"sampler `{name}` could not start: {answer.decode().strip() or 'its process died'}")
+        raise SamplerError(str(error)) from None
     return child

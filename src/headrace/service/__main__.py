@@ -6,40 +6,37 @@ import asyncio
 import logging
 import os
 import sys
-from contextlib import suppress
 
 import msgspec
 
-from headrace.errors import Error
-from headrace.protocol.handshake import Started
+from headrace.errors import Error, Unavailable
 from headrace.protocol.replies import Failed
+from headrace.service.parent import Parent
 from headrace.service.process import run
 from headrace.settings import Settings
 
-_owner_pipe = os.dup(1)
-os.dup2(2, 1)  # so that whatever a library prints is not taken for the report
-
-
-def _report(started: Started | None, failed: Failed | None = None) -> None:
-    os.write(_owner_pipe, msgspec.json.encode((started, failed)) + b"\n")
-
 
 def main() -> None:
+    parent = Parent()
     logging.basicConfig(format="headrace: %(message)s")
-    owner, settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[int, Settings])
-    # The pipe closes with the owner, unless a forked child of its holds it open; the pidfd has no such gap.
-    owner_fds = [0]
-    with suppress(OSError, AttributeError):
-        owner_fds.append(os.pidfd_open(owner))
     try:
-        asyncio.run(_serve(settings, tuple(owner_fds)))
+        asyncio.run(_serve(parent))
     except Error as error:
-        _report(None, Failed.of(error))
+        if parent.has_answer:
+            raise
+        parent.answer(msgspec.json.encode((None, Failed.of(error))))
         sys.exit(1)
+    except Exception as error:
+        problem = Unavailable(f"the service could not start: {type(error).__name__}: {error}")
+        parent.answer(msgspec.json.encode((None, Failed.of(problem))))
+        raise
 
 
-async def _serve(settings: Settings, owner_fds: tuple[int, ...]) -> None:
-    await run(settings, _report, owner_fds)
+async def _serve(parent: Parent) -> None:
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    stopped, stop = os.pipe()
+    parent.when_gone(lambda: os.close(stop))
+    await run(settings, lambda started: parent.answer(msgspec.json.encode((started, None))), (stopped,))
     os._exit(0)  # all is on disk already, and taking millions of rows apart would only delay the owner
 
 

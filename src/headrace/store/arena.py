@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import mmap
-import os
 import sys
 
 from headrace.errors import OutOfSpace
 from headrace.settings import KIB, MIB
 from headrace.store.extents import Extents, round_up
-from headrace.store.mapping import HUGE_PAGE, MADV_REMOVE, PAGE, Mapping
+from headrace.store.mapping import HUGE_PAGE, MADV_REMOVE, PAGE, Mapping, memory_file
 
 ALIGNMENT = 64
 WORTHWHILE_HOLE = 16 * KIB  # a smaller piece costs more to address than a fresh page to fault in
@@ -25,10 +23,7 @@ class Arena:
         self.fd: int | None = None
         self.mapping: Mapping | None = None
         if sys.platform == "linux":
-            self.fd = os.memfd_create("headrace", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(self.fd, self.size)
-            # Nobody can shrink it, so no mapping of it can raise SIGBUS.
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            self.fd = memory_file(self.size)
             self.mapping = Mapping(self.fd, 0, self.size)
         self.view = self.mapping.view if self.mapping else memoryview(mmap.mmap(-1, self.size))
         self._warm, self._cold = Extents(), Extents()

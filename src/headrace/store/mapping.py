@@ -1,13 +1,19 @@
-"""Memory mappings that `mmap` cannot make: aligned for huge pages, and holding no file descriptor."""
+"""Shared memory through the C library.
+
+`mmap` cannot align a mapping for huge pages, and holds a file descriptor for each. Pythons that were built for old
+systems, as conda's and uv's are, also lack `os.memfd_create` and the constants that go with it.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import mmap
 import os
 import weakref
+from functools import partial
 
-from headrace.errors import OutOfSpace
+from headrace.errors import OutOfSpace, Unavailable
 from headrace.settings import MIB
 from headrace.store.extents import round_up
 
@@ -15,12 +21,26 @@ PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 * MIB
 MADV_REMOVE, MADV_DONTDUMP, MADV_POPULATE_WRITE, MADV_COLLAPSE = 9, 16, 23, 25
 _MAP_FIXED, _MAP_NORESERVE, _PROT_NONE = 0x10, 0x4000, 0
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
+_MEMFD_SYSCALLS = {"x86_64": 319, "aarch64": 279}  # for glibc before 2.27, which has no function for it
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def memory_file(size: int) -> int:
+    """The descriptor of a sparse file in memory. Nobody can shrink the file, so no mapping of it can raise SIGBUS."""
+    create = getattr(_libc, "memfd_create", None) or partial(_libc.syscall, _MEMFD_SYSCALLS[os.uname().machine])
+    fd: int = create(b"headrace", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise Unavailable(f"the kernel refused to make shared memory (memfd_create): {os.strerror(ctypes.get_errno())}")
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    return fd
 
 
 def _map(address: int | None, size: int, protection: int, flags: int, fd: int, offset: int) -> int:
