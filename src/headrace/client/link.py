@@ -88,10 +88,9 @@ class Link:
         if (not credentials.tcp_only or credentials.secret is None) and (yield from self.is_local()):
             for name in self._local_names or ():
                 channel = Channel(socket.AF_UNIX, self.address)
-                # Only our own user's socket is trusted without the secret: anyone can bind an abstract name.
-                if channel.sock.connect_ex(name) or not (
-                    credentials.secret or handshake.peer_uid(channel.sock) == os.geteuid()
-                ):
+                # Anyone can bind an abstract name. Another user could pass our proof of the secret on to the real
+                # service, and then use the connection as their own. Root needs no such trick.
+                if channel.sock.connect_ex(name) or handshake.peer_uid(channel.sock) not in (os.geteuid(), 0):
                     channel.close()
                 elif credentials.tcp_only:
                     yield from self._greet(channel, Hello(handshake.VERSION, b"", None), deadline)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import resource
+import threading
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -20,11 +21,11 @@ from headrace.errors import Unavailable
 from headrace.ledger import reporting
 from headrace.protocol import commands
 from headrace.protocol.status import PartitionStatus, ServiceStatus
+from headrace.service.scrapes import SCRAPE_SECONDS, ScrapeServer
 from headrace.service.server import Server, now
 from headrace.settings import Settings, join_address
 
 MAX_PARTITION_LABELS = 32
-SCRAPE_SECONDS = 30.0
 BUCKETS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 Samples = Iterable[tuple[Sequence[str], float]]  # label values, and the value
@@ -37,10 +38,12 @@ def start_metrics(server: Server, settings: Settings, host: str) -> int:
     registry.register(exporter)
     ProcessCollector(registry=registry)
     try:
-        http, _ = start_http_server(settings.metrics_port or 0, host, registry)
+        http = ScrapeServer(host, settings.metrics_port or 0)
     except OSError as error:
         address = join_address(host, settings.metrics_port or 0)
         raise Unavailable(f"cannot serve metrics on {address}: {error.strerror}") from None
+    http.set_app(make_wsgi_app(registry))
+    threading.Thread(target=http.serve_forever, daemon=True).start()
     server.meter = exporter.note_request
     return http.server_port
 
