@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import headrace
-from headrace.cli import demo, export, rows, serve, status, trace
+from headrace.cli import demo, export, rows, run, serve, status, trace
 from headrace.cli.text import tell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -32,6 +32,7 @@ def _root(
 
 for _command in (demo.demo, serve.serve, status.status, status.top, rows.why, rows.show, trace.trace, export.export):
     app.command()(_command)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)  # later options are the command's own
 
 
 def main() -> None:
