@@ -42,8 +42,6 @@ def test_a_wrong_address_or_secret_is_one_line(cli, command, monkeypatch, tmp_pa
     monkeypatch.setenv("HEADRACE_SECRET", "not-the-one")
     line = one_line(cli(*command, code=1))
     assert "secret" in line and "not-the-one" not in line
-    monkeypatch.delenv("HEADRACE_ADDRESS")
-    assert "--address" in one_line(cli(*command, code=1))
     assert not list(tmp_path.iterdir())
 
 

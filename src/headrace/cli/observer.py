@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from headrace.cli import discovery
 from headrace.client.drivers import run
 from headrace.client.session import Options, R, Session
 from headrace.errors import AuthenticationError, InvalidArgument
@@ -22,7 +23,12 @@ RECONNECT_SECONDS = 10.0
 
 Address = Annotated[
     str | None,
-    typer.Option("--address", "-a", metavar="HOST:PORT", help=f"The service. Default: ${ADDRESS_VARIABLE}."),
+    typer.Option(
+        "--address",
+        "-a",
+        metavar="HOST:PORT",
+        help=f"The service. Default: ${ADDRESS_VARIABLE}, else the one that you run on this host.",
+    ),
 ]
 SecretFile = Annotated[
     Path | None,
@@ -45,11 +51,12 @@ def read_secret(file: Path | None) -> str | None:
 
 class Observer(Session):
     def __init__(self, address: str | None, secret_file: Path | None) -> None:
-        address = os.environ.get(ADDRESS_VARIABLE, "") if address is None else address
-        if not address:
-            raise InvalidArgument(f"which service? Pass --address HOST:PORT, or set {ADDRESS_VARIABLE}")
+        address = (os.environ.get(ADDRESS_VARIABLE) or None) if address is None else address
         transport: Any = os.environ.get(TRANSPORT_VARIABLE) or "auto"
         secret = read_secret(secret_file)
+        if address is None:
+            found = discovery.choose()
+            address, secret = found.address, found.secret
         super().__init__(Options(address, secret, transport, allow_pickle=False, reconnect_timeout=RECONNECT_SECONDS))
 
     @cached_property
@@ -65,7 +72,10 @@ class Observer(Session):
         try:
             run(self.open())
         except AuthenticationError as error:
-            raise AuthenticationError(f"{error} (it is read from --secret-file, else {SECRET_VARIABLE})") from None
+            if self.credentials.secret or not (secret := discovery.secret_of(self.options.address)):
+                raise AuthenticationError(f"{error} (it is read from --secret-file, else {SECRET_VARIABLE})") from None
+            self.credentials.secret = secret
+            run(self.open())
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -48,6 +48,7 @@ class Welcome(Reply):
     replicas: int = 1
     host_timeout: float = 30.0
     metrics_port: int | None = None
+    joined: str = ""  # from a store: the address of its ledger
 
 
 class Started(Struct):

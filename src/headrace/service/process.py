@@ -183,7 +183,9 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     address = listener.address(settings.advertise, route)
     node = _node(settings, replace(identity, service=theirs.service), address, cleanup)
     desk, member = FrontDesk(node), Member(node, ledger, secret, theirs)
-    welcome = replace(theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None)
+    welcome = replace(
+        theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None, joined=ledger
+    )
     listener.start(secret, welcome, node.store.arena.fd, desk.admit)
     await member.join(sock)
     return _Running(desk, Started(address, secret), welcome, member.stay())
