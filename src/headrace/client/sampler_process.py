@@ -32,7 +32,7 @@ def _choose(sampler: Any, question: Question, session: Session) -> tuple[list[in
         return run(session.call(command, Table))
 
     if hasattr(sampler, "_answer_question"):  # an adapter for another system's samplers
-        chosen, result = sampler._answer_question(question, describe)
+        chosen, result = sampler._answer_question(question, session)
     else:
         args = msgspec.msgpack.decode(question.args) if question.args else {}
         chosen, result = sampler.sample(Candidates(question, describe), question.batch_size, **args), b""

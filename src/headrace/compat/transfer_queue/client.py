@@ -15,7 +15,7 @@ from headrace.client.handle import Handle
 from headrace.client.listing import list_all
 from headrace.client.rows import names, row_tags
 from headrace.client.session import Session
-from headrace.compat.transfer_queue import checkpoints, picking, progress, values, writing
+from headrace.compat.transfer_queue import checkpoints, picking, progress, sealing, values, writing
 from headrace.compat.transfer_queue.address import ServerInfo
 from headrace.compat.transfer_queue.config import OLDER_BACKEND, require_backend
 from headrace.compat.transfer_queue.errors import RequestError, StorageKeyNotFoundError
@@ -99,12 +99,13 @@ class AsyncTransferQueueClient:
         if metadata is not None and not metadata:
             raise InvalidArgument("metadata cannot be empty")
         count = values.row_count(data)
-        data = yield from values.parsed(data, data_parser)
         if metadata is None:
             assert partition_id is not None
-            return (
-                yield from writing.append(self._session, self._rules, partition_id, count, data, custom_meta, is_last)
-            )
+            session = self._session
+            with sealing.appending(session, partition_id, is_last) as seal:
+                data = yield from values.parsed(data, data_parser)
+                return (yield from writing.append(session, self._rules, partition_id, count, data, custom_meta, seal))
+        data = yield from values.parsed(data, data_parser)
         yield from writing.write_back(self._session, metadata, data, custom_meta)
         for partition in dict.fromkeys(metadata.partition_ids) if is_last else ():
             yield from self._session.call(commands.Seal(partition=partition), Done)
@@ -218,8 +219,13 @@ class AsyncTransferQueueClient:
 
     def _check_stream_drained(self, task_name: str, partition_id: str) -> Operation[bool]:
         """Whether the last insert was declared, and the task has consumed every row."""
-        status = yield from progress.status(self._session, partition_id)
-        return status.sealed and progress.done(status, task_name)
+        return progress.stream_drained((yield from progress.status(self._session, partition_id)), task_name)
+
+    def _check_window_drained(
+        self, task_name: str, partition_id: str, window_id: int, window_quota: int | None = None
+    ) -> Operation[bool]:
+        """Whether the sampler has no more rows for this window, which is the rows of one optimizer step."""
+        return progress.window_drained(self._session, self._rules, partition_id, task_name, window_id, window_quota)
 
     def _reset_consumption(self, partition_id: str, task_name: str | None = None) -> Operation[bool]:
         yield from self._session.call(commands.Reset(partition=partition_id, task=task_name), Done)
@@ -279,6 +285,7 @@ class AsyncTransferQueueClient:
     async_check_consumption_status = awaitable(_check_consumption_status)
     async_check_production_completed = awaitable(_check_production_completed)
     async_check_stream_drained = awaitable(_check_stream_drained)
+    async_check_window_drained = awaitable(_check_window_drained)
     async_reset_consumption = awaitable(_reset_consumption)
     async_kv_retrieve_meta = awaitable(_kv_retrieve_meta)
     async_kv_retrieve_keys = awaitable(_kv_retrieve_keys)
@@ -306,6 +313,7 @@ class TransferQueueClient(AsyncTransferQueueClient):
     check_consumption_status = blocking(AsyncTransferQueueClient._check_consumption_status)
     check_production_completed = blocking(AsyncTransferQueueClient._check_production_completed)
     check_stream_drained = blocking(AsyncTransferQueueClient._check_stream_drained)
+    check_window_drained = blocking(AsyncTransferQueueClient._check_window_drained)
     reset_consumption = blocking(AsyncTransferQueueClient._reset_consumption)
     kv_retrieve_meta = blocking(AsyncTransferQueueClient._kv_retrieve_meta)
     kv_retrieve_keys = blocking(AsyncTransferQueueClient._kv_retrieve_keys)

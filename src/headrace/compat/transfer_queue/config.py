@@ -108,7 +108,7 @@ def launch_for(plain: Mapping[str, Any]) -> Launch:
         picks=_BUILT_IN.get(type(sampler), "user"),
         polling=bool(plain["controller"]["polling_mode"]),
         reserved_rows=int(_number("TQ_PRE_ALLOC_SAMPLE_NUM", 1)),
-        fetch_timeout=_number("TQ_CONTROLLER_GET_METADATA_TIMEOUT", 1),
+        fetch_timeout=max(0.0, _number("TQ_CONTROLLER_GET_METADATA_TIMEOUT", 1, least=-1)),  # Relax may set -1
         put_timeout=0.0 if "max_rows" in settings else _number("TQ_SIMPLE_STORAGE_SEND_RECV_TIMEOUT", 200),
     )
     if isinstance(sampler, samplers.GRPOGroupNSampler):
@@ -179,14 +179,14 @@ def _sampler(given: Any) -> samplers.BaseSampler:
     return sampler
 
 
-def _number(variable: str, default: float) -> float:
+def _number(variable: str, default: float, least: int = 0) -> float:
     text = os.environ.get(variable) or str(default)
     try:
-        if 0 <= float(text) < math.inf:
+        if least <= float(text) < math.inf:
             return float(text)
     except ValueError:
         pass
-    raise InvalidArgument(f"{variable} must be a number from 0, not {text!r}")
+    raise InvalidArgument(f"{variable} must be a number from {least}, not {text!r}")
 
 
 def idle_seconds() -> float:

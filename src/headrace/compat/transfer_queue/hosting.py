@@ -4,35 +4,68 @@ from __future__ import annotations
 
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from headrace.client import sending
+from headrace.client.drivers import run
+from headrace.client.rows import row_tags
+from headrace.client.session import Session
+from headrace.errors import NotFound
+from headrace.protocol import commands
 from headrace.protocol.replies import Question, Table
 from headrace.protocol.tags import Tags
 
-Describe = Callable[[str, Sequence[int]], Table]
+
+class Choice(msgspec.Struct):
+    """What the caller of `get_meta` gets from the sampler."""
+
+    rows: list[int] = []
+    extra_info: dict[str, int | bool] = {}
 
 
 class PartitionView:
     """The `partition` that a sampler is given. Rows that were cleared are left out of every answer."""
 
-    def __init__(self, question: Question, describe: Describe) -> None:
-        self.partition_id, self._describe = question.partition or "", describe
+    def __init__(self, question: Question, session: Session) -> None:
+        self.partition_id, self._session = question.partition or "", session
         self.final = question.final
         """Whether the last insert was declared, and no other row can still become ready."""
 
+    def _describe(self, rows: Sequence[int] | None) -> Table:
+        command = commands.Describe(partition=self.partition_id, missing_ok=True, shapes=False)
+        command.rows = None if rows is None else list(map(operator.index, rows))
+        return run(self._session.call(command, Table))
+
+    @cached_property
+    def global_indexes(self) -> set[int]:
+        """Every row, whether or not it is ready or consumed."""
+        return set(self._describe(None).rows)
+
+    @cached_property
+    def production_completed(self) -> bool:
+        return self.final or self._describe([]).sealed
+
     def get_custom_meta(self, global_indexes: Sequence[int]) -> dict[int, Tags]:
-        table = self._describe(self.partition_id, global_indexes)
+        table = self._describe(global_indexes)
         return dict(zip(table.rows, table.tags))
 
+    def set_custom_meta(self, custom_meta: Mapping[int, Tags]) -> None:
+        """Replaces the tags of these rows."""
+        if custom_meta:
+            command = commands.Update(partition=self.partition_id, rows=list(map(operator.index, custom_meta)))
+            command.tags, command.replace_tags = row_tags([*custom_meta.values()], len(custom_meta), None, None), True
+            run(sending.send(self._session, command, []))
+
     def get_groups(self, global_indexes: Sequence[int]) -> dict[int, int | str | None]:
-        table = self._describe(self.partition_id, global_indexes)
+        table = self._describe(global_indexes)
         return dict(zip(table.rows, table.groups))
 
     def present(self, global_indexes: Sequence[int]) -> list[int]:
-        return self._describe(self.partition_id, global_indexes).rows
+        return self._describe(global_indexes).rows
 
 
 class Hosted:
@@ -42,22 +75,47 @@ class Hosted:
         self._sampler = sampler
         self.sample = sampler.sample
 
-    def _answer_question(self, question: Question, describe: Describe) -> tuple[list[int], bytes]:
+    def _answer_question(self, question: Question, session: Session) -> tuple[list[int], bytes]:
         if question.partition is None:
             hook, arguments = pickle.loads(question.args)
-            return [], pickle.dumps(getattr(self._sampler, hook)(*arguments))
+            return [], pickle.dumps(self._hook(hook, *arguments))
+        try:
+            return self._choose(question, PartitionView(question, session))
+        except NotFound:
+            return [], b""  # the partition was cleared while the sampler thought
+
+    def _hook(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """None if the sampler has no such method."""
+        method = getattr(self._sampler, name, None)
+        return method and method(*arguments, **keywords)
+
+    def _choose(self, question: Question, view: PartitionView) -> tuple[list[int], bytes]:
         config, batch_size = pickle.loads(question.args), question.batch_size or 0
-        if len(question.rows) < batch_size and not self._may_answer_anyway(question, config):
+        stream, by_tokens = (view.partition_id, question.task), "token_budget" in config
+        if by_tokens:
+            config["production_done"] = question.final
+        elif len(question.rows) < batch_size and not self._hook("has_cached_result", *stream, config):
             return [], b""
-        view = PartitionView(question, describe)
         sampled, consumed = self._sampler(list(question.rows), batch_size, **{**config, "partition": view})
-        sampled, offered = list(map(operator.index, sampled)), set(question.rows)
-        if not sampled:
-            return [], b""
+        choice, offered = Choice(list(map(operator.index, sampled))), set(question.rows)
+        if not choice.rows:
+            reason = self._why_empty(question, view, config) if by_tokens else None
+            return [], msgspec.msgpack.encode(Choice(extra_info={reason: True})) if reason else b""
+        window = config.get("rollout_mini_index")
+        if window is not None and (count := self._hook("window_dispatched", *stream, window)) is not None:
+            choice.extra_info["window_dispatched"] = int(count)
         # A cached answer names rows that were consumed when it was first given.
         fresh = [row for row in dict.fromkeys(map(operator.index, consumed)) if row in offered]
-        return fresh, msgspec.msgpack.encode(sampled)
+        return fresh, msgspec.msgpack.encode(choice)
 
-    def _may_answer_anyway(self, question: Question, config: dict[str, Any]) -> bool:
-        cached = getattr(self._sampler, "has_cached_result", None)
-        return "token_budget" in config or bool(cached and cached(question.partition, question.task, config))
+    def _why_empty(self, question: Question, view: PartitionView, config: Mapping[str, Any]) -> str | None:
+        """None if rows may still come. It is decided with the answer, so that every pipeline stage hears the same."""
+        stream = view.partition_id, question.task
+        if self._hook("is_dummy_round", *stream, config.get("dp_rank"), config.get("batch_index")):
+            return "dummy_round"
+        ended = question.final and not question.rows
+        window = config.get("rollout_mini_index"), config.get("window_quota")
+        if not ended and None not in window:
+            progress = {"production_done": view.production_completed, "partition_drained": False}
+            ended = self._hook("is_window_drained", *stream, *window, **progress)
+        return "stream_end" if ended else None

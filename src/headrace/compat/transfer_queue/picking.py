@@ -16,10 +16,11 @@ from headrace.client.drivers import Operation, run
 from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import SAMPLER, Rules
 from headrace.compat.transfer_queue.errors import RequestError
+from headrace.compat.transfer_queue.hosting import Choice
 from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.samplers import LENGTH_TAG, require_positive, require_rank, require_whole_groups
 from headrace.compat.transfer_queue.schema import Described
-from headrace.errors import InvalidArgument, InvalidType, NotFound
+from headrace.errors import InvalidArgument, InvalidType, NotFound, Timeout
 from headrace.protocol import commands
 from headrace.protocol.options import Ranks
 from headrace.protocol.replies import Answer, Done, Granted, Table
@@ -68,6 +69,8 @@ def fetch(
         if take.batch_size is None:
             raise InvalidArgument("get_meta needs a batch_size or a token_budget")
         require_positive(batch_size=take.batch_size)
+    else:
+        take.batch_size = None
     if rules.picks == "user" or token_budget is not None:
         _ask_sampler(take, rules, config if token_budget is None else {**config, "token_budget": token_budget})
     elif rules.picks != "sequential" and not _ask_ledger(take, rules, config):
@@ -78,7 +81,11 @@ def fetch(
         # Rows that are there already take one trip. It blocks even on an event loop, as the commit below does.
         taken = run(fetching.take(session, replace(take, poll=True, finish=True, timeout=None), _NO_VALUES))
     if not at_once or not (taken is None or taken[0].rows or rules.polling):
-        taken = yield from fetching.take(session, take, _NO_VALUES)
+        try:
+            taken = yield from fetching.take(session, take, _NO_VALUES)
+        except Timeout:
+            if token_budget is None:
+                raise
     if taken is None:
         return _nothing(rules, take)
     granted = taken[0]
@@ -92,7 +99,7 @@ def fetch(
         finish = commands.Commit(partition=take.partition, lease=granted.lease, rows=granted.rows, implicit=True)
         finish.instance = granted.instance
         run(session.call(finish, Done))
-    return meta or _nothing(rules, take)
+    return meta if meta or meta.extra_info else _nothing(rules, take)
 
 
 def _give_back(session: Session, take: commands.Take, granted: Granted) -> None:
@@ -101,7 +108,13 @@ def _give_back(session: Session, take: commands.Take, granted: Granted) -> None:
 
 
 def _meta(session: Session, take: commands.Take, granted: Granted) -> Operation[BatchMeta]:
-    sampled = msgspec.msgpack.decode(granted.result) if granted.result else granted.rows
+    choice = msgspec.msgpack.decode(granted.result, type=Choice) if granted.result else Choice(granted.rows)
+    meta = yield from _meta_of_rows(session, take, granted, choice.rows)
+    meta.update_extra_info(choice.extra_info)
+    return meta
+
+
+def _meta_of_rows(session: Session, take: commands.Take, granted: Granted, sampled: list[int]) -> Operation[BatchMeta]:
     if not sampled:
         return BatchMeta.empty()
     if sampled == granted.rows and granted.plan is not None:
@@ -112,7 +125,8 @@ def _meta(session: Session, take: commands.Take, granted: Granted) -> Operation[
 
 
 def _nothing(rules: Rules, take: commands.Take) -> BatchMeta:
-    if not rules.polling:
+    """A fetch by tokens never raises for lack of rows: its callers ask again."""
+    if not rules.polling and take.batch_size is not None:
         raise RequestError(f"the sampler has no rows of `{take.partition}` for this call by `{take.task}`")
     return BatchMeta.empty()
 
@@ -151,6 +165,6 @@ def _ask_ledger(take: commands.Take, rules: Rules, config: Mapping[str, Any]) ->
 
 
 def call_hook(session: Session, hook: str, *arguments: Any) -> Operation[Any]:
-    """Calls a method of the sampler in its process."""
+    """Calls a method of the sampler in its process. None if it has no such method."""
     answer = yield from session.call(commands.Consult(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer)
     return pickle.loads(answer.result)

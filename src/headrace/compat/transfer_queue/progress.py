@@ -10,7 +10,7 @@ import numpy as np
 from headrace.client.drivers import Operation
 from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import Rules
-from headrace.compat.transfer_queue.picking import describe
+from headrace.compat.transfer_queue.picking import call_hook, describe
 from headrace.protocol import commands
 from headrace.protocol.replies import Report, Table
 from headrace.protocol.status import PartitionStatus
@@ -35,6 +35,23 @@ def all_produced(found: PartitionStatus, fields: Iterable[str]) -> bool:
 def done(found: PartitionStatus, task_name: str) -> bool:
     task = found.tasks.get(task_name)
     return not (found.rows if task is None else task.waiting + task.ready + task.leased)
+
+
+def stream_drained(found: PartitionStatus, task_name: str) -> bool:
+    return found.sealed and done(found, task_name)
+
+
+def window_drained(
+    session: Session, rules: Rules, partition: str, task: str, window_id: int, window_quota: int | None
+) -> Operation[bool]:
+    """With a sampler that knows no windows, the whole partition is one."""
+    found = yield from status(session, partition)
+    drained = stream_drained(found, task)
+    if not rules.has_sampler_process or not (found.rows_put or found.sealed):
+        return drained
+    arguments = partition, task, window_id, window_quota, found.sealed, drained
+    answer = yield from call_hook(session, "is_window_drained", *arguments)
+    return drained if answer is None else bool(answer)
 
 
 def completed(session: Session, partition: str) -> Operation[bool]:

@@ -1,8 +1,10 @@
-"""Samplers. The ledger does the work of these exact classes itself; `sample` serves subclasses and direct calls."""
+"""The samplers that pick a number of rows.
+
+The ledger does the work of these exact classes itself; `sample` serves subclasses and direct calls.
+"""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -45,9 +47,9 @@ def require_whole_groups(batch_size: int, group_size: int) -> None:
         raise InvalidArgument(f"batch_size ({batch_size}) must be a multiple of n_samples_per_prompt ({group_size})")
 
 
-def lengths_of(rows: Sequence[int], partition: Any) -> dict[int, int]:
+def lengths_of(rows: Sequence[int], partition: Any, default: int = 1) -> dict[int, int]:
     tags = {} if partition is None else partition.get_custom_meta(rows)
-    return {row: int(tags.get(row, {}).get(LENGTH_TAG, 1)) for row in rows}
+    return {row: int(tags.get(row, {}).get(LENGTH_TAG, default)) for row in rows}
 
 
 class BaseSampler(ABC):
@@ -81,9 +83,12 @@ class BaseSampler(ABC):
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
         self._states = deepcopy(state.get("_states", {}))
 
+    def _answer_given(self, partition_id: str, task_name: str, dp_rank: Any, batch_index: Any) -> Any:
+        return self._states.get(partition_id, {}).get(task_name, {}).get(dp_rank, {}).get(batch_index)
+
     def _recall(self, partition_id: str, task_name: str, dp_rank: Any, batch_index: Any, partition: Any) -> list[int]:
         """The rows of an earlier answer that have not been cleared since."""
-        cached = self._states.get(partition_id, {}).get(task_name, {}).get(dp_rank, {}).get(batch_index, [])
+        cached = self._answer_given(partition_id, task_name, dp_rank, batch_index) or []
         rows = list(cached[0] if isinstance(cached, tuple) else cached)
         return partition.present(rows) if rows and isinstance(partition, PartitionView) else rows
 
@@ -212,92 +217,3 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
             return chunk_ranges(len(groups), self.dp_size)
         lengths = lengths_of([row for group in groups for row in group], partition)
         return get_seqlen_balanced_partitions([sum(map(lengths.__getitem__, g)) for g in groups], self.dp_size, True)
-
-
-class StreamingTokenBudgetSampler(GRPOGroupNSampler):
-    """Spreads the rows of complete groups over ranks, and serves each as many as fit its `token_budget`."""
-
-    def __init__(
-        self, n_samples_per_prompt: int = 1, balance_unit_multiplier: int = 1, *, group_tag: str | None = None
-    ) -> None:
-        super().__init__(n_samples_per_prompt, group_tag=group_tag)
-        require_positive(balance_unit_multiplier=balance_unit_multiplier)
-        self.balance_unit_multiplier = balance_unit_multiplier
-        # By partition, task and rank: the rows dealt and not yet served, with their lengths.
-        self._queues: dict[str, dict[str, dict[int, dict[int, int]]]] = {}
-
-    def sample(
-        self,
-        ready_indexes: list[int],
-        batch_size: int,
-        task_name: str = "",
-        partition_id: str = "",
-        *args: Any,
-        **kwargs: Any,
-    ) -> Picked:
-        budget, partition = kwargs.get("token_budget"), kwargs.get("partition")
-        if budget is None:
-            return super().sample(ready_indexes, batch_size, task_name, partition_id, *args, **kwargs)
-        dp_rank, dp_size, batch_index = kwargs.get("dp_rank", 0), kwargs.get("dp_size", 1), kwargs.get("batch_index")
-        require_positive(token_budget=budget, dp_size=dp_size)
-        if not 0 <= dp_rank < dp_size:
-            raise InvalidArgument(f"there is no dp_rank {dp_rank} among {dp_size}")
-        if rows := self._recall(partition_id, task_name, dp_rank, batch_index, partition):
-            return rows, list(rows)
-        known = self._queues.setdefault(partition_id, {}).setdefault(task_name, {})
-        queues, offered = [known.setdefault(rank, {}) for rank in range(dp_size)], set(ready_indexes)
-        for queue in queues:
-            for row in queue.keys() - offered:
-                del queue[row]
-        final = isinstance(partition, PartitionView) and partition.final
-        own, free = queues[dp_rank], offered.difference(*queues)
-        if sum(own.values()) < budget:
-            self._top_up(queues, own, budget, sorted(free), partition, final)
-        if not (final or kwargs.get("allow_underfill", True) or sum(own.values()) >= budget):
-            return [], []
-        for row, length in own.items():
-            if rows and length > budget:
-                break
-            rows.append(row)
-            budget -= length
-        for row in rows:
-            del own[row]
-        if rows and batch_index is not None:
-            self._remember(partition_id, task_name, dp_rank, batch_index, (list(rows), list(rows)))
-        return rows, list(rows)
-
-    def _top_up(
-        self,
-        queues: list[dict[int, int]],
-        own: dict[int, int],
-        budget: int,
-        free: list[int],
-        partition: Any,
-        final: bool,
-    ) -> None:
-        """Deals units of whole groups, in equal numbers of rows to each rank, until `own` can fill its budget."""
-        size, ranks = self.n_samples_per_prompt, len(queues)
-        unit = math.lcm(size, ranks) * self.balance_unit_multiplier
-        rows = [row for group in self._complete_groups(free, partition) for row in group]
-        if final:
-            rows += sorted(set(free).difference(rows))
-        lengths = lengths_of(rows, partition)
-        for start in range(0, len(rows) if final else len(rows) - unit + 1, unit):
-            part = rows[start : start + unit]
-            costs = [lengths[row] for row in part]
-            shares = sorted(balance(costs, ranks, True), key=lambda share: -sum(costs[at] for at in share))
-            for queue, share in zip(sorted(queues, key=lambda queue: sum(queue.values())), shares):
-                queue.update((part[at], costs[at]) for at in sorted(share))
-            if sum(own.values()) >= budget:
-                return
-
-    def clear_cache(self, partition_id: str) -> None:
-        super().clear_cache(partition_id)
-        self._queues.pop(partition_id, None)
-
-    def save_checkpoint(self) -> dict[str, Any]:
-        return {**super().save_checkpoint(), "_queues": deepcopy(self._queues)}
-
-    def load_checkpoint(self, state: Mapping[str, Any]) -> None:
-        super().load_checkpoint(state)
-        self._queues = deepcopy(state.get("_queues", {}))
