@@ -42,6 +42,7 @@ class MooncakeSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     protocol: Literal["tcp", "rdma"] = "tcp"
     devices: str = ""
     segment_bytes: _Positive | None = None  # default: the store's ceiling
+    grow: bool = False
     buffer_bytes: Annotated[int, Meta(ge=16 * MIB)] = 64 * MIB
 
 

@@ -119,8 +119,37 @@ def test_the_mooncake_block_becomes_settings():
         metadata_server="http://127.0.0.1:8/metadata",
         protocol="rdma",
         segment_bytes=2**32,
+        grow=True,
         buffer_bytes=2**24,
     )
+
+
+def mooncake_settings(**block):
+    backend = {"storage_backend": "MooncakeStore", "MooncakeStore": {"auto_init": False, **block}}
+    return parse_settings(config.launch_for(config.merged({"backend": backend})).settings).mooncake
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (" p2pHandshake ", "P2PHANDSHAKE"),
+        ("http://127.0.0.1:8", "http://127.0.0.1:8/metadata"),
+        ("http://127.0.0.1:8/", "http://127.0.0.1:8/metadata"),
+        ("http://127.0.0.1:8/metadata", "http://127.0.0.1:8/metadata"),
+        ("127.0.0.1:8/metadata", "http://127.0.0.1:8/metadata"),
+        ("etcd://127.0.0.1:8", "etcd://127.0.0.1:8"),
+    ],
+)
+def test_mooncakes_metadata_server_may_be_spelled_in_several_ways(given, meant):
+    assert mooncake_settings(metadata_server=given).metadata_server == meant
+
+
+def test_mooncakes_sizes_may_be_floats_text_or_zero():
+    sizes = [mooncake_settings(global_segment_size=size).segment_bytes for size in (4e9, "4000000000", 0)]
+    assert sizes == [4 * 10**9, 4 * 10**9, 2**24]
+    for bad in ({"global_segment_size": "4GB"}, {"local_buffer_size": -1}, {"metadata_server": None}):
+        with pytest.raises(headrace.InvalidArgument, match=next(iter(bad))):
+            mooncake_settings(**bad)
 
 
 def test_the_row_limit_refuses_a_put_whole(start):

@@ -29,6 +29,7 @@ log = logging.getLogger("headrace")
 
 CHUNK_BYTES = 4 * MIB  # a blob is cut into objects of this size, since each must fit Mooncake's local buffer
 START_SECONDS, CLOSE_SECONDS = 30.0, 2.0
+_SEGMENT_UNIT = 4 * CHUNK_BYTES
 _READERS = 4
 _NO_SPACE, _NO_OBJECT = -200, -704
 _PR_SET_PDEATHSIG = 1
@@ -38,7 +39,10 @@ _ENVIRONMENT = {
     "MC_YLT_LOG_LEVEL": "error",
     "MC_RPC_TIMEOUT_MS": "10000",
 }
-_INSTALL = "install headrace[mooncake] and the system's libibverbs"
+_INSTALL = (
+    "install the system's libibverbs and one build of Mooncake, 0.3.13 or newer: "
+    "`pip install mooncake-transfer-engine` for CUDA, or `pip install mooncake-transfer-engine-non-cuda`"
+)
 
 
 def _listens(address: str) -> bool:
@@ -98,25 +102,31 @@ def _by_chunk(pieces: Pieces) -> dict[int, list[tuple[int, memoryview]]]:
 
 
 class Mooncake:
-    """Lends Mooncake a segment of this host's memory. Objects are hard-pinned: a full Mooncake refuses, not evicts."""
+    """Lends Mooncake segments of this host's memory. Objects are hard-pinned: a full Mooncake refuses, not evicts."""
 
     shared = True
 
-    def __init__(self, settings: MooncakeSettings, service: int, host: str, ceiling: int) -> None:
+    def __init__(self, settings: MooncakeSettings, service: int, host: str, ceiling: int, spare: int = 0) -> None:
+        """With `settings.grow`, it lends more segments as they are needed, up to `spare` bytes in all."""
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         try:
             from mooncake.store import MooncakeDistributedStore, ReplicateConfig
         except ImportError as error:
             raise Unavailable(f"Mooncake cannot be imported ({error}): {_INSTALL}") from None
+        if not hasattr(MooncakeDistributedStore, "allocate_and_mount_segment"):  # users choose the build and version
+            raise Unavailable(f"the installed Mooncake is too old: {_INSTALL}")
         self._master, self._prefix = settings.master, f"headrace/{service:x}"
         if not _listens(settings.master):  # Mooncake itself would keep trying for minutes
             raise Unavailable(f"cannot reach a Mooncake master at {settings.master}")
+        self._segment_bytes = self._lent = round_up(settings.segment_bytes or ceiling, _SEGMENT_UNIT)
+        self._most_lent = spare // _SEGMENT_UNIT * _SEGMENT_UNIT if settings.grow else 0
+        self._protocol, self._growing = settings.protocol, threading.Lock()
         self._store = MooncakeDistributedStore()
         code = self._store.setup(
             settings.hostname or host,
             settings.metadata_server,
-            round_up(settings.segment_bytes or ceiling, 4 * CHUNK_BYTES),
+            self._segment_bytes,
             settings.buffer_bytes,
             settings.protocol,
             settings.devices,
@@ -141,7 +151,8 @@ class Mooncake:
 
     def _check(self, code: int, doing: str) -> None:
         if code == _NO_SPACE:
-            raise OutOfSpace(f"Mooncake at {self._master} is full: raise segment_bytes")
+            advice = "this host has no more memory to lend it" if self._most_lent else "raise segment_bytes"
+            raise OutOfSpace(f"Mooncake at {self._master} is full: {advice}")
         if code < 0:
             kind = NotFound if code == _NO_OBJECT else Unavailable
             raise kind(f"Mooncake at {self._master} failed to {doing}, with code {code}")
@@ -162,12 +173,19 @@ class Mooncake:
         self._chunks[blob] = count
 
     def _put(self, key: str, parts: list[bytes | memoryview]) -> None:
+        put = partial(self._store.put_parts, key, *parts, config=self._config)
         with self._writers:
-            code = self._store.put_parts(key, *parts, config=self._config)
-            if code == _NO_SPACE:
+            if (code := put()) == _NO_SPACE:
                 self._remover.submit(lambda: None).result()  # room may be on its way
-                code = self._store.put_parts(key, *parts, config=self._config)
+                with self._growing:  # so that writers who wait for the same segment add only one
+                    while (code := put()) == _NO_SPACE and self._lent < self._most_lent:
+                        self._lend_more()
         self._check(code, f"write {key}")
+
+    def _lend_more(self) -> None:
+        size = min(self._segment_bytes, self._most_lent - self._lent)
+        self._check(self._store.allocate_and_mount_segment(size, self._protocol)["ret"], "add a segment")
+        self._lent += size
 
     def read(self, blob: int, pieces: Pieces) -> None:
         address, landing = self._landings.get()

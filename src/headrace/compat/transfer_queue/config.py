@@ -148,19 +148,37 @@ def _mooncake(block: Mapping[str, Any]) -> dict[str, Any]:
         raise InvalidArgument(
             "Headrace does not set up Mooncake's offload. To spill to disk, use SimpleStorage with ssd_offload"
         )
-    metadata = "P2PHANDSHAKE" if block["auto_init"] else block["metadata_server"]
     return {
         "master": block["master_server_address"],
         "start_master": block["auto_init"],
-        "metadata_server": metadata
-        if metadata == "P2PHANDSHAKE" or "://" in metadata
-        else f"http://{metadata}/metadata",
+        "metadata_server": "P2PHANDSHAKE" if block["auto_init"] else _metadata_server(block["metadata_server"]),
         "hostname": None if block["local_hostname"] in ("", "localhost") else block["local_hostname"],
         "protocol": block["protocol"],
         "devices": block["device_name"] or "",
-        "segment_bytes": block["global_segment_size"],
-        "buffer_bytes": max(block["local_buffer_size"], 16 * MIB),
+        # In TransferQueue each client lends a segment of this size. Here clients lend none, so stores add segments.
+        "segment_bytes": _mooncake_bytes(block, "global_segment_size"),
+        "grow": True,
+        "buffer_bytes": _mooncake_bytes(block, "local_buffer_size"),
     }
+
+
+def _metadata_server(given: Any) -> str:
+    """`p2phandshake`, `HOST:PORT` and `http://HOST:PORT` as Mooncake needs them spelled."""
+    if not isinstance(given, str) or not (address := given.strip()):
+        raise InvalidArgument(f"metadata_server must be P2PHANDSHAKE, HOST:PORT or a URL, not {given!r}")
+    if address.upper() == "P2PHANDSHAKE":
+        return "P2PHANDSHAKE"
+    url = address if "://" in address else f"http://{address}"
+    return url.rstrip("/").removesuffix("/metadata") + "/metadata" if url.startswith("http") else url
+
+
+def _mooncake_bytes(block: Mapping[str, Any], name: str) -> int:
+    try:
+        if int(block[name]) >= 0:
+            return max(int(block[name]), 16 * MIB)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidArgument(f"{name} must be a number of bytes, not {block[name]!r}")
 
 
 def _units(storage: Mapping[str, Any]) -> int:
