@@ -77,6 +77,11 @@ def flip(path, at):
     path.write_bytes(data)
 
 
+def tree(folder):
+    """Every name under a folder, with its bytes if it is a file."""
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
 def isolated(flags, setup):
     """A command prefix for private namespaces, or None where this machine allows none."""
     prefix = ["unshare", "--map-root-user", *flags, "sh", "-c", f'{setup} && exec "$@"', "sh"]

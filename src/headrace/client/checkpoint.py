@@ -6,9 +6,8 @@ The client writes and reads the files, so the path is the caller's and the servi
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import shutil
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,10 +27,13 @@ from headrace.protocol import commands
 from headrace.protocol.commands import Write
 from headrace.protocol.replies import Done, Gone, Saved, StoreList
 from headrace.protocol.types import Positive
-from headrace.store.disk import beside, swap_in, write_synced
+from headrace.store.disk import write_synced
+from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
 FORMAT = 1
 MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
+_PACK = re.compile(r"data-[0-9]{5,}\.bin")
+_IMAGE_START = re.compile(rb"[\x80-\x8f]\xa7service.{1,9}\xa8next_row", re.DOTALL)  # its first two keys
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -53,33 +55,29 @@ class _Format(Struct):
     format: int
 
 
-def _is_ours(folder: Path) -> bool:
-    """Whether replacing it would destroy nothing but a checkpoint."""
-    return folder.is_dir() and all(p.name in (MANIFEST, IMAGE) or p.match("data-*.bin") for p in folder.iterdir())
+def contents(folder: Path) -> list[Path]:
+    """The files of a checkpoint, or of what an interrupted save left. Raises `Foreign` if anything else is there.
+
+    Names prove nothing. A sound manifest lists the files; without one, the image must begin as ours do.
+    """
+    found = {entry.name: entry for entry in entries(folder)}
+    for name, entry in found.items():
+        if not entry.is_file() or not (name in (MANIFEST, IMAGE) or _PACK.fullmatch(name)):
+            raise Foreign(folder, entry)
+    ours, proof = set(found) if _has_image(found) else set(), IMAGE
+    with suppress(CorruptData, NoCheckpoint):
+        ours, proof = {MANIFEST, *(file.name for file in read_manifest(folder)[1])}, MANIFEST
+    for name in sorted(found.keys() - ours):
+        raise Foreign(folder, found[name])
+    return sorted(found.values(), key=lambda entry: entry.name == proof)
 
 
-@contextmanager
-def _drafting(draft: Path) -> Iterator[None]:
-    """Locks the draft, or two saves to one path would publish a mixture."""
-    draft.mkdir(parents=True, exist_ok=True)
-    fd = os.open(draft, os.O_RDONLY)
-    try:
-        ours = True
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                ours = os.path.samestat(os.fstat(fd), draft.stat())
-            except (BlockingIOError, FileNotFoundError):
-                ours = False
-        if not ours:
-            raise InvalidArgument(f"another save to {draft.with_suffix('')} is in progress")
-        try:
-            yield
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-    finally:
-        os.close(fd)
+def _has_image(found: dict[str, Path]) -> bool:
+    if IMAGE not in found:
+        return False
+    with found[IMAGE].open("rb") as file:
+        start = file.read(32)
+    return bool(_IMAGE_START.match(start)) if start else len(found) == 1  # a save begins by making it
 
 
 def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
@@ -91,15 +89,14 @@ def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
     manifest = _Manifest(FORMAT, files)
     manifest.crc32 = manifest.checksum()
     _write(draft, MANIFEST, msgspec.json.encode(manifest))
-    swap_in(draft, folder)
+    swap_in(draft, folder, contents)
 
 
 def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     folder = Path(path).expanduser().resolve()
-    draft = beside(folder, "tmp")
 
-    def step(ticket: Ticket) -> Operation[list[_File]]:
-        for leftover in draft.iterdir():
+    def step(draft: Path, ticket: Ticket) -> Operation[list[_File]]:
+        for leftover in draft.iterdir():  # of an earlier try
             leftover.unlink()
         channel = yield from session.ledger.acquire()
         try:  # the stores keep the bytes of this moment for as long as the channel is open
@@ -114,21 +111,24 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
         finally:
             channel.close()
 
+    with saving_to(folder), drafting(folder, contents) as draft:
+        files = yield from session.perform(partial(step, draft))
+        yield Offload(partial(_publish, draft, folder, files))
+
+
+@contextmanager
+def saving_to(path: Path) -> Iterator[None]:
+    """Gives the file system's errors our types."""
     try:
-        for existing in (folder, draft, beside(folder, "old")):
-            if existing.exists() and not _is_ours(existing):
-                raise InvalidArgument(f"{existing} exists and is not a checkpoint, so a save will not replace it")
-        with _drafting(draft):
-            files = yield from session.perform(step)
-            yield Offload(partial(_publish, draft, folder, files))
+        yield
     except OSError as error:
         if isinstance(error, Error):
             raise
         kind = OutOfSpace if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE) else InvalidArgument
-        raise kind(f"cannot save to {folder}: {error.strerror}") from None
+        raise kind(f"cannot save to {path}: {error.strerror}") from None
 
 
-def _contents(path: Path) -> bytes:
+def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
@@ -141,7 +141,7 @@ def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
         folder = beside(folder, "old")
     if not (folder / MANIFEST).exists() and not (folder / IMAGE).exists():
         raise NoCheckpoint(f"there is no checkpoint at {folder}: it has no {MANIFEST}")
-    data = _contents(folder / MANIFEST)
+    data = _read(folder / MANIFEST)
     try:
         if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
             raise CorruptData(f"{folder / MANIFEST} has format {found}, and this release reads up to format {FORMAT}")
@@ -155,7 +155,7 @@ def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
 
 
 def read_file(folder: Path, file: _File) -> bytes:
-    data = _contents(folder / file.name)
+    data = _read(folder / file.name)
     if len(data) != file.size or zlib.crc32(data) != file.crc32:
         problem = (
             "its checksum does not match" if len(data) == file.size else f"it has {len(data)} of {file.size} bytes"
