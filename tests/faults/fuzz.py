@@ -26,6 +26,7 @@ from headrace.client.channel import Channel
 from headrace.ledger import Ledger
 from headrace.protocol import commands, storage
 from headrace.protocol.framing import HEADER, frame
+from headrace.service import progress
 from headrace.service.journal import Journal, read_records, record
 from headrace.settings import GIB, MIB
 from tests.faults.support import Raw, connected, contents, rows
@@ -156,7 +157,8 @@ def fuzz_frames(chance, cases, _):
 
 def _replayed(folder):
     ledger = Ledger(service=json.loads((folder / "identity.json").read_text())["service"])
-    os.close(Journal(folder, ledger, False)._fd)
+    Journal(folder, ledger, False).close()
+    (folder / progress.NAME).unlink()  # or the next case would be measured against this one
     return ledger
 
 

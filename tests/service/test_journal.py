@@ -42,7 +42,7 @@ def test_a_crash_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch
             patch.setattr(owner, name, counted(getattr(owner, name)))
         journal.compact()
     assert put_a_row(tmp_path, 3)[1] == 3
-    assert len(os.listdir(tmp_path)) == 2
+    assert sorted(name.partition("-")[0] for name in os.listdir(tmp_path)) == ["journal", "progress", "snapshot"]
 
 
 @pytest.mark.parametrize("fsync", [False, True])

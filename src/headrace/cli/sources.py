@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from headrace.ledger.state import State
 from headrace.protocol import commands
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Table, Texts
+from headrace.store.checked import Mismatch, read_checked, sums_of_file
 
 
 class Source(Protocol):
@@ -52,7 +53,7 @@ class Checkpoint:
         inner = path / "headrace"  # where the drop-in's `save_checkpoint` puts it
         is_dropins = (path / "metadata.json").exists() and inner.is_dir()
         self._folder, self._files = checkpoint.read_manifest(inner if is_dropins else path)
-        self._checked: set[tuple[int, int, int]] = set()
+        self._sums: dict[int, Sequence[int]] = {}
         self._state = State()
         restoring.restore(self._state, restoring.decode(checkpoint.read_file(self._folder, self._files[0])))
 
@@ -75,13 +76,14 @@ class Checkpoint:
         path = self._folder / self._files[pack].name
         try:
             with path.open("rb") as file:
-                stat = os.fstat(file.fileno())
                 # A run that is still going may save to this folder again, and then the checksum no longer matches.
-                if (identity := (pack, stat.st_ino, stat.st_mtime_ns)) not in self._checked:
-                    checkpoint.read_file(self._folder, self._files[pack])
-                    self._checked.add(identity)
-                file.seek(offset)
-                if file.readinto(view) != len(view):
-                    raise CorruptData(f"{path} is shorter than its rows need")
+                size, checksum = self._files[pack].size, self._files[pack].crc32
+                if pack not in self._sums:
+                    self._sums[pack] = sums_of_file(file.fileno(), size)
+                if self._sums[pack][-1] != checksum:
+                    raise Mismatch("its checksum does not match")
+                read_checked(file.fileno(), size, self._sums[pack], [(offset, view)])
+        except Mismatch as problem:
+            raise CorruptData(f"{path} is damaged: {problem}") from None
         except OSError as error:
             raise CorruptData(f"{path} cannot be read: {error.strerror}") from None

@@ -1,11 +1,8 @@
-"""A state folder's lock, and the identity that lets clients find a restarted process where they left it."""
+"""A state folder, and the identity that lets clients find a restarted process where they left it."""
 
 from __future__ import annotations
 
-import fcntl
-import os
 import secrets
-import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +11,11 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from headrace.errors import CorruptData, InvalidArgument, OutOfSpace, Unavailable
+from headrace.errors import CorruptData, Error, InvalidArgument, OutOfSpace
+from headrace.service.owner import Owner
 from headrace.store.disk import sync_folder, write_synced
 
 FORMAT = 1
-LOCK_PATIENCE_SECONDS = 1.0  # a process that has just been killed takes a moment to let go
 
 
 def new_id() -> int:
@@ -48,26 +45,29 @@ class StateFolder:
         self.path, self._file = path, path / "identity.json"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self.owner = Owner(path)
+        except Error:
+            raise
         except OSError as error:
             raise InvalidArgument(f"cannot use {path} as a state folder: {error.strerror}") from None
-        self._take_lock()
-        self.is_new = not self._file.exists()
-        if self.is_new and (any(path.glob("journal-*")) or any(path.glob("blobs/*"))):
-            raise CorruptData(f"{self._file} is missing")
-        self.identity = Identity(role=role) if self.is_new else self._read()
-        if self.identity.role != role:
-            raise InvalidArgument(f"{path} is the state folder of a {self.identity.role}, not of a {role}")
+        try:
+            self.is_new = not self._file.exists()
+            # A ledger makes its empty journal before its identity.
+            files = [*path.glob("journal-*"), *path.glob("snapshot-*")]
+            if self.is_new and (any(file.stat().st_size for file in files) or any(path.glob("blobs/*"))):
+                raise CorruptData(f"{self._file} is missing")
+            self.identity = Identity(role=role) if self.is_new else self._read()
+            if self.identity.role != role:
+                raise InvalidArgument(f"{path} is the state folder of a {self.identity.role}, not of a {role}")
+        except BaseException:
+            self.owner.release(failed=True)
+            raise
 
-    def _take_lock(self) -> None:
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise Unavailable(f"another service is using the state folder {self.path}") from None
-                time.sleep(0.02)
+    def __enter__(self) -> StateFolder:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.owner.release(failed=kind is not None)
 
     def _read(self) -> Identity:
         try:

@@ -80,6 +80,10 @@ async def _sweep(desk: FrontDesk, interval: float) -> None:
             desk.node.rest(now())
 
 
+def _folder(settings: Settings, role: str, cleanup: ExitStack) -> StateFolder | None:
+    return None if settings.state_dir is None else cleanup.enter_context(StateFolder(Path(settings.state_dir), role))
+
+
 def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Listener:
     host, port = split_address(settings.listen)
     try:
@@ -97,7 +101,8 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
     capacity, ceiling = budget(settings)
     try:
         if settings.state_dir is not None:
-            backend = Disk(Path(settings.state_dir, "blobs"), settings.fsync)  # what is there has no need to spill
+            state = Path(settings.state_dir)
+            backend = Disk(state / "blobs", settings.fsync, state / "sums")  # what is there has no need to spill
         elif settings.spill_dir is not None:
             backend = ScratchDisk(Path(settings.spill_dir))
     except OSError as error:
@@ -120,7 +125,7 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
 
 
 async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
-    folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "ledger")
+    folder = _folder(settings, "ledger", cleanup)
     if folder is not None and not settings.store and any(folder.path.glob("blobs/*")):
         raise InvalidArgument(f"{folder.path} holds a store's bytes too, whose rows would be lost without that store")
     identity = folder.identity if folder else Identity()
@@ -128,13 +133,17 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     secret = settings.secret or os.environ.get(SECRET_VARIABLE) or identity.secret
     ledger, journal, address = Ledger(settings, identity.service, now()), None, listener.address(settings.advertise)
     if folder is not None:
+        # The journal comes first: a folder that it refuses must stay as it is, and an identity must never lack one.
+        journal = Journal(folder.path, ledger, settings.fsync, not folder.is_new, folder.owner.confirm)
+        cleanup.callback(journal.close)
+        cleanup.callback(asyncio.create_task(journal.keep_flushing()).cancel)
         folder.save(replace(identity, secret=secret, port=listener.port))
-        journal = Journal(folder.path, ledger, settings.fsync)
         ledger.resume(now())
     if settings.mooncake is not None and settings.mooncake.start_master:
         cleanup.enter_context(own_master(settings.mooncake.master))
     node = _node(settings, identity, address, cleanup) if settings.store else None
     server = Server(ledger, node, journal)
+    cleanup.callback(server.stop)
     server.carry_out(ledger.tick(now()))
     cleanup.callback(server.fleet.say_farewell)
     metrics_port = None
@@ -160,7 +169,7 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     ledger = settings.join or ""
     if settings.metrics_port is not None:
         raise InvalidArgument("metrics_port is a setting of the service that a store joins, which reports every store")
-    folder = None if settings.state_dir is None else StateFolder(Path(settings.state_dir), "store")
+    folder = _folder(settings, "store", cleanup)
     known = folder.identity if folder and not folder.is_new else None
     given = settings.secret or os.environ.get(SECRET_VARIABLE)
     stranger = InvalidArgument(f"{settings.state_dir} holds the bytes of another service than the one at {ledger}")

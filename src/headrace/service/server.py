@@ -47,6 +47,7 @@ class Server(FrontDesk):
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = float("inf")
         self._claims: set[asyncio.Task[None]] = set()
+        self._stopped = False
         if node is not None:
             self.carry_out(ledger.store_joined(node.status(), node.inventory(), now()))
 
@@ -202,7 +203,13 @@ class Server(FrontDesk):
 
     # Effects
 
+    def stop(self) -> None:
+        """The loop may turn a few more times after the state folder has been given up."""
+        self._stopped = True
+
     def carry_out(self, effects: Effects) -> None:
+        if self._stopped:
+            return
         if effects.facts and self._journal is not None:
             try:
                 self._journal.append(effects.facts)

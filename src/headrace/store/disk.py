@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import fcntl
+import errno
+import logging
 import os
 import re
-import shutil
 import tempfile
-import zlib
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from headrace.errors import CorruptData, NotFound, OutOfSpace
 from headrace.settings import MIB
 from headrace.store.backend import Pieces
+from headrace.store.checked import BLOCK, Mismatch, count_of_sums, read_checked, sums_of_file, sums_of_pieces
+from headrace.store.locks import PLACE, host_name, place, try_lock
 
+log = logging.getLogger("headrace")
+
+SAVE_SUMS_FROM_BYTES = MIB  # a smaller blob is quickly read whole
 _BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9a-f]{8})")
+_SPILL_NAME = re.compile(rf"headrace-spill-(?P<place>{PLACE})-\w+")
 
 
 def sync_folder(folder: Path) -> None:
@@ -33,22 +40,6 @@ def write_synced(path: Path, data: bytes | bytearray | memoryview, mode: int = 0
         os.fsync(file.fileno())
 
 
-def beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f"{path.name}.{suffix}")
-
-
-def swap_in(draft: Path, folder: Path) -> None:
-    """Between the two renames the previous folder is at `.old`, where a load looks for it."""
-    old = beside(folder, "old")
-    sync_folder(draft)
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
-        folder.rename(old)
-    draft.rename(folder)
-    sync_folder(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
-
-
 def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
@@ -56,32 +47,31 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
-def _checksum(size: int, pieces: Pieces) -> int:
-    """Of the file as it will read back, with zeros between the pieces."""
-    checksum = end = 0
-    for offset, data in (*pieces, (size, memoryview(b""))):
-        for at in range(end, offset, MIB):
-            checksum = zlib.crc32(bytes(min(MIB, offset - at)), checksum)
-        checksum, end = zlib.crc32(data, checksum), offset + len(data)
-    return checksum
+def blob_ids(folder: Path) -> set[int]:
+    return {int(match[1], 16) for path in folder.glob("*") if (match := _BLOB_NAME.fullmatch(path.name))}
 
 
 class Disk:
-    """A file's name holds its size and CRC-32, so that the next process can tell one that is cut short or damaged."""
+    """Every read is checked. A file's name holds its size and CRC-32, so the next process can check it too.
+
+    The sums of its blocks are in memory. A large blob's also go to `sums_folder`, which spares the next process from
+    reading the whole blob to learn them.
+    """
 
     shared = False
-    _checksum = staticmethod(_checksum)
 
-    def __init__(self, folder: Path, fsync: bool = False) -> None:
+    def __init__(self, folder: Path, fsync: bool = False, sums_folder: Path | None = None) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder, self._fsync = folder, fsync
-        self._paths: dict[int, str] = {}
-        self._unchecked: dict[int, int] = {}  # checksums of an earlier process's blobs, until their first read
+        self._folder, self._fsync, self._sums_folder = folder, fsync, sums_folder
+        self._names: dict[int, str] = {}
+        self._sums: dict[int, Sequence[int]] = {}  # of blobs with several blocks, once they are known to be right
         if fsync:
             sync_folder(folder.parent)
 
     def write(self, blob: int, size: int, pieces: Pieces) -> None:
-        path = f"{self._folder}/{blob:016x}-{size}-{self._checksum(size, pieces):08x}"
+        sums = sums_of_pieces(size, pieces)
+        name = f"{blob:016x}-{size}-{sums[-1]:08x}"
+        path = f"{self._folder}/{name}"
         try:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
             try:
@@ -100,36 +90,55 @@ class Disk:
             with suppress(OSError):
                 os.unlink(path)
             raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from None
-        self._paths[blob] = path
+        self._names[blob] = name
+        if size > BLOCK:
+            self._sums[blob] = sums
+            if (saved := self._sums_path(name)) is not None:
+                with suppress(OSError):  # they only save time
+                    saved.parent.mkdir(mode=0o700, exist_ok=True)
+                    saved.write_bytes(sums)
+
+    def _sums_path(self, name: str) -> Path | None:
+        if self._sums_folder is None or int(name[17:-9]) <= SAVE_SUMS_FROM_BYTES:
+            return None
+        return self._sums_folder / name
 
     def read(self, blob: int, pieces: Pieces) -> None:
-        if (path := self._paths.get(blob)) is None:
+        if (name := self._names.get(blob)) is None:
             raise NotFound(f"{self._folder} has no blob {blob:016x}")
+        path = f"{self._folder}/{name}"
         try:
             with open(path, "rb", buffering=0) as file:
-                if (expected := self._unchecked.get(blob)) is not None:
-                    found = 0
-                    while data := file.read(MIB):
-                        found = zlib.crc32(data, found)
-                    if found != expected:
-                        raise CorruptData(f"{path} is damaged: its checksum does not match")
-                    self._unchecked.pop(blob, None)
-                for offset, view in pieces:
-                    while view:
-                        count = os.preadv(file.fileno(), [view], offset)
-                        if not count:
-                            raise CorruptData(f"{path} is cut short")
-                        view, offset = view[count:], offset + count
+                self._read(blob, name, file.fileno(), pieces)
+        except Mismatch as problem:
+            raise CorruptData(f"{path} is damaged: {problem}") from None
         except FileNotFoundError:
             raise NotFound(f"{path} is missing") from None
         except OSError as error:
-            raise OutOfSpace(f"cannot read {path}: {error.strerror}") from None
+            kind = CorruptData if error.errno == errno.EIO else OutOfSpace
+            raise kind(f"cannot read {path}: {error.strerror}") from None
+
+    def _read(self, blob: int, name: str, fd: int, pieces: Pieces) -> None:
+        size, checksum = int(name[17:-9]), int(name[-8:], 16)
+        sums = self._sums.get(blob) if size > BLOCK else (0, checksum)
+        if sums is None:
+            if (saved := self._sums_path(name)) is not None:
+                with suppress(OSError, ValueError, Mismatch):  # the saved sums may be what is damaged
+                    sums = array("I", saved.read_bytes())
+                    if len(sums) == count_of_sums(size) and sums[-1] == checksum:
+                        return read_checked(fd, size, sums, pieces)
+            if (sums := sums_of_file(fd, size))[-1] != checksum:
+                raise Mismatch("its checksum does not match")
+            self._sums[blob] = sums
+        return read_checked(fd, size, sums, pieces)
 
     def delete(self, blob: int) -> None:
-        self._unchecked.pop(blob, None)
-        if (path := self._paths.pop(blob, None)) is not None:
+        self._sums.pop(blob, None)
+        if (name := self._names.pop(blob, None)) is not None:
             with suppress(OSError):  # the next start removes whatever no row needs
-                os.unlink(path)
+                os.unlink(f"{self._folder}/{name}")
+                if (saved := self._sums_path(name)) is not None:
+                    saved.unlink()
 
     def inventory(self) -> dict[int, int]:
         sizes = {}
@@ -137,9 +146,12 @@ class Disk:
             if match := _BLOB_NAME.fullmatch(entry.name):
                 if entry.stat().st_size == int(match[2]):
                     blob = int(match[1], 16)
-                    sizes[blob], self._paths[blob], self._unchecked[blob] = int(match[2]), entry.path, int(match[3], 16)
+                    sizes[blob], self._names[blob] = int(match[2]), entry.name
                 else:
                     os.unlink(entry.path)
+        for path in self._sums_folder.glob("*") if self._sums_folder else ():
+            if (match := _BLOB_NAME.fullmatch(path.name)) and int(match[1], 16) not in sizes:
+                path.unlink()
         return sizes
 
     def close(self) -> None:
@@ -147,27 +159,43 @@ class Disk:
 
 
 class ScratchDisk(Disk):
-    """A folder of this process's own under `parent`. It goes on close, or else when the next one starts there."""
+    """A folder of this process's own under `parent`. It goes on close, or when the next store starts in the same place.
 
-    _checksum = staticmethod(lambda size, pieces: 0)  # no later process reads these files
+    A folder that was made in another place stays, because its lock may look free while its store is alive.
+    """
 
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        # Held while sweeping and creating, so that nobody sweeps a folder that is made but not yet locked.
-        guard = os.open(parent, os.O_RDONLY)
+        here = place(parent)
+        for match in filter(None, map(_SPILL_NAME.fullmatch, os.listdir(parent))):
+            if match["place"] == here:
+                _remove_if_dead(parent / match[0])
+            elif match["host"] == host_name():
+                log.warning("%s may be from before a reboot; delete it if no store is using it", parent / match[0])
+        super().__init__(Path(tempfile.mkdtemp(prefix=f"headrace-spill-{here}-", dir=parent)))
+        self._lock = os.open(self._folder / "lock.draft", os.O_CREAT | os.O_RDWR, 0o600)
         try:
-            fcntl.flock(guard, fcntl.LOCK_EX)
-            for orphan in parent.glob("headrace-spill-*/lock"):
-                with suppress(OSError), open(orphan) as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(orphan.parent)
-            folder = Path(tempfile.mkdtemp(prefix="headrace-spill-", dir=parent))
-            self._lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-        finally:
-            os.close(guard)
-        super().__init__(folder)
+            try_lock(self._lock, parent)
+            (self._folder / "lock.draft").rename(self._folder / "lock")  # so that nobody finds it before it is held
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
         os.close(self._lock)
+        _remove_spill(self._folder)
+
+
+def _remove_if_dead(folder: Path) -> None:
+    with suppress(OSError):
+        with open(folder / "lock", "r+b") as lock:  # NFS gives an exclusive lock only to a writer
+            dead = try_lock(lock.fileno(), folder.parent)
+        if dead:
+            _remove_spill(folder)
+
+
+def _remove_spill(folder: Path) -> None:
+    with suppress(OSError):
+        for name in (*filter(_BLOB_NAME.fullmatch, os.listdir(folder)), "lock.draft", "lock"):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
