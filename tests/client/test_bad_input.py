@@ -65,7 +65,7 @@ PARTITION_CALLS = {
     "update of a missing key": (lambda p: p.update(["a", "nobody"], {"x": [1, 2]}), NotFound, "nobody"),
     "update of a row twice": (lambda p: p.update(["a", "a"], {"x": [1, 2]}), InvalidArgument, "'a'"),
     "update with too few values": (lambda p: p.update(["a", "b"], {"x": [1]}), InvalidArgument, "`x`"),
-    "update with another dtype": (lambda p: p.update(["a", "b"], {"n": FLOATS}, tags={"t": 1}), InvalidType, "`n`"),
+    "update with another dtype": (lambda p: p.update(["a"], {"n": FLOATS[:1]}, tags={"t": 1}), InvalidType, "`n`"),
     "delete of a missing key": (lambda p: p.delete(["a", "nobody"]), NotFound, "nobody"),
     "an unknown operator": (lambda p: p.count({"step": {"$lt": 2}}), InvalidArgument, "did you mean '<'"),
     "a filter that is no dict": (lambda p: p.list(lambda tags: True), InvalidArgument, "where"),
@@ -81,7 +81,7 @@ def test_a_bad_call_on_a_partition(part, call, error, culprit):
 
 BATCH_CALLS = {
     "too few values": (lambda b: b.commit({"x": [1]}), InvalidArgument, "`x`"),
-    "another dtype": (lambda b: b.commit({"x": [1, 2], "n": FLOATS}, tags={"t": 1}), InvalidType, "`n`"),
+    "another dtype": (lambda b: b.commit({"x": [1, 2], "m": FLOATS}, tags={"t": 1}), InvalidType, "`m`"),
     "an unpicklable value": (lambda b: b.commit({"lock": [LOCK, LOCK]}), InvalidType, "lock"),
     "a bad emit": (lambda b: b.commit({"x": [1, 2]}, emit={"n": FLOATS}), InvalidType, "`n`"),
     "too few done flags": (lambda b: b.extend({"x": tokens([1, 1])}, done=[True]), InvalidArgument, "done"),
@@ -98,6 +98,7 @@ BATCH_CALLS = {
 
 @cases(BATCH_CALLS)
 def test_a_bad_call_on_a_batch_leaves_its_lease(part, call, error, culprit):
+    part.put({"m": np.arange(2)})
     batch = take(part, "work", ["n"], 2)
     refused(part, lambda: call(batch), error, culprit)
     batch.commit()

@@ -9,11 +9,12 @@ from msgspec.msgpack import Ext
 
 from headrace import settings as limits
 from headrace.errors import DuplicateKey, InvalidArgument, InvalidType
-from headrace.ledger.fields import growing
+from headrace.ledger.fields import Field, growing
 from headrace.ledger.lookup import require_field_room
 from headrace.ledger.partition import Partition
+from headrace.ledger.records import Row
 from headrace.ledger.state import State
-from headrace.protocol.cells import ARRAY, MIXED, TENSOR, VARIES, Column, merge_forms
+from headrace.protocol.cells import ARRAY, MIXED, NO_VALUES, TENSOR, VARIES, Column, merge_forms
 from headrace.protocol.commands import NewRows, Write
 from headrace.protocol.options import PartitionSettings
 from headrace.protocol.tags import Tags
@@ -21,7 +22,14 @@ from headrace.protocol.tags import Tags
 MAX_RANK = 64
 
 
-def check_write(state: State, partition: Partition | None, write: Write | None, count: int) -> None:
+def check_write(
+    state: State,
+    partition: Partition | None,
+    write: Write | None,
+    count: int,
+    any_dtype: bool = False,
+    overwritten: Sequence[Row | None] = (),
+) -> None:
     if write is None:
         return
     names = [column.name for column in write.columns]
@@ -32,10 +40,8 @@ def check_write(state: State, partition: Partition | None, write: Write | None, 
         if column.start < end:
             raise InvalidArgument(f"the bytes of field `{column.name}` overlap another's")
         end = column.start + _check_column(column, count)
-        field = partition.written.get(column.name) if partition else None
-        known = field.form.dtype if field and field.form else ""
-        if known and column.form.dtype and column.form.dtype != known:
-            raise InvalidType(f"field `{column.name}` holds {known}, but this write gives it {column.form.dtype}")
+        if not any_dtype and partition and (field := partition.written.get(column.name)):
+            _check_dtype(field, column, overwritten)
     if end > write.nbytes:
         raise InvalidArgument(f"a write of {write.nbytes} bytes describes {end}")
     blobs = state.blobs
@@ -43,6 +49,17 @@ def check_write(state: State, partition: Partition | None, write: Write | None, 
         raise InvalidArgument("a write must name a new blob, on stores of this service")
     if partition is not None:
         require_field_room(partition, names)
+
+
+def _check_dtype(field: Field, column: Column, overwritten: Sequence[Row | None]) -> None:
+    """A write must agree with the elements that it leaves in the field."""
+    if column.form.dtype == field.forms.merged().dtype or not (given := column.element_dtype):
+        return
+    if (held := field.forms.dtypes()) and given not in held:
+        going = {row.id for row in overwritten if row is not None}
+        if any(row not in going and field.has_elements(row) for row in field.cells):
+            names = " and ".join(dict.fromkeys(held))
+            raise InvalidType(f"field `{column.name}` holds {names}, but this write gives it {given}")
 
 
 def _check_column(column: Column, count: int) -> int:
@@ -53,7 +70,7 @@ def _check_column(column: Column, count: int) -> int:
     if not isinstance(sizes, int) and len(sizes) != count:
         raise InvalidArgument(f"field `{name}` has {len(sizes)} values for {count} rows")
     sound = (
-        form.kind != MIXED
+        form.kind not in (MIXED, NO_VALUES.kind)
         and len(form.shape) <= MAX_RANK
         and min(form.shape, default=0) >= VARIES
         and len(column.dims) == count * form.shape.count(VARIES)
@@ -69,7 +86,7 @@ def check_append(partition: Partition, write: Write) -> None:
     for column in write.columns:
         form, field = column.form, partition.written.get(column.name)
         if form.kind in (TENSOR, ARRAY) and form.shape:
-            form = growing(merge_forms(field.form, form) if field and field.form else form)
+            form = growing(merge_forms(field.forms.merged(), form) if field and field.chunks else form)
         if form.kind not in (TENSOR, ARRAY) or not form.shape or VARIES in form.shape[1:]:
             raise InvalidType(
                 f"field `{column.name}` cannot be extended: its cells must be tensors that differ only in their "
@@ -123,7 +140,7 @@ def lacks_judged_tag(settings: PartitionSettings, write: Write | None, tags: Seq
 
 def check_agree(one: Write, other: Write) -> None:
     """Two writes of one call may both be the first to a field."""
-    dtypes = {column.name: column.form.dtype for column in one.columns if column.form.dtype}
+    dtypes = {column.name: column.form.dtype for column in one.columns if column.element_dtype}
     for column in other.columns:
-        if column.form.dtype and dtypes.get(column.name, column.form.dtype) != column.form.dtype:
+        if column.element_dtype and dtypes.get(column.name, column.form.dtype) != column.form.dtype:
             raise InvalidType(f"field `{column.name}` is given as {dtypes[column.name]} and as {column.form.dtype}")

@@ -8,9 +8,11 @@ from itertools import accumulate, chain, repeat
 from operator import sub
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.ledger.blobs import Blob, Blobs
-from headrace.protocol.cells import MIXED, TENSOR, VARIES, Cells, Column, Form, merge_forms
+from headrace.ledger.forms import Family, Forms
+from headrace.protocol.cells import MIXED, TENSOR, VARIES, Cells, Column, Form
 from headrace.settings import MAX_ROWS_PER_CALL
 
 SHIFT = MAX_ROWS_PER_CALL.bit_length()  # a spare bit, so that cells of two chunks are never consecutive
@@ -31,6 +33,7 @@ class Chunk(Struct, eq=False, gc=False):
     version: int | None
     live: int
     sharers: array[int] | None = None  # rows that still have each cell, after a put with `repeat`
+    family: Family | None = None  # once it is in a field
 
     def span(self, first: int, count: int) -> tuple[int, int]:
         offsets = self.offsets
@@ -87,7 +90,8 @@ class Field:
     def __init__(self, name: str, bit: int, blobs: Blobs) -> None:
         self.name = name
         self.bit = bit
-        self.form: Form | None = None  # until the first write
+        self.forms = Forms()
+        self.was_written = False
         self.cells: dict[int, int] = {}  # by row id
         self.tails: dict[int, list[int]] = {}  # the later segments of cells that were extended
         self.open: set[int] = set()
@@ -97,15 +101,24 @@ class Field:
         self._blobs = blobs
         self._next_chunk = 0
 
+    @property
+    def form(self) -> Form | None:
+        """Of the live values alone. None until the first write."""
+        if not self.was_written:
+            return None
+        form = self.forms.merged()
+        return growing(form) if (self.tails or self.open) and form.shape else form
+
     def add_chunk(self, chunk: Chunk) -> range:
         """Returns its cells."""
         number = self._next_chunk
         self._next_chunk += 1
         self.chunks[number] = chunk
-        self.form = chunk.form if self.form is None else merge_forms(self.form, chunk.form)
-        if chunk.form == self.form:
-            chunk.form = self.form  # one object for the many chunks of small puts
+        self.was_written = True
         nbytes = chunk.span(0, chunk.count)[1]
+        chunk.family = self.forms.add(chunk.form, nbytes)
+        if chunk.form == (merged := self.forms.merged()):
+            chunk.form = merged  # one object for the many chunks of small puts
         self.nbytes += nbytes
         chunk.blob.chunks += 1
         self._blobs.count(chunk.blob, nbytes)
@@ -120,12 +133,12 @@ class Field:
         self.cells.update(zip(rows, cells))
 
     def append(self, rows: Sequence[int], chunk: Chunk) -> None:
+        chunk.form = replace(chunk.form, listed=True)
         for row, cell in zip(rows, self.add_chunk(chunk)):
             if row in self.cells:
                 self.tails.setdefault(row, []).append(cell)
             else:
                 self.cells[row] = cell
-        self.form = merge_forms(self.form or chunk.form, growing(chunk.form))
         self.open.update(rows)
 
     def erase(self, rows: Sequence[int]) -> bool:
@@ -154,7 +167,10 @@ class Field:
             offset, nbytes = chunk.span(first & POSITION, count)
             self.nbytes -= nbytes
             chunk.live -= count
+            assert chunk.family is not None
+            self.forms.shrink(chunk.family, nbytes)
             if not chunk.live:
+                self.forms.remove(chunk.family, chunk.form)
                 del self.chunks[first >> SHIFT]
                 chunk.blob.chunks -= 1
             if chunk.blob.chunks:
@@ -177,21 +193,24 @@ class Field:
         cells = () if head is None else (head, *self.tails.get(row, ()))
         return [(self.chunks[cell >> SHIFT], cell & POSITION) for cell in cells]
 
+    def has_elements(self, row: int) -> bool:
+        return any(chunk.form.dtype and chunk.span(position, 1)[1] for chunk, position in self.segments(row))
+
     def length(self, row: int) -> int:
-        axis = self.form.length_axis if self.form else 0
+        axis = (self.form or NEVER_WRITTEN).length_axis
         return sum(_extent(chunk.shape(position), axis) for chunk, position in self.segments(row))
 
     def stamps(self, row: int) -> list[int]:
         """(version or -1, length) pairs."""
-        axis = self.form.length_axis if self.form else 0
+        axis = (self.form or NEVER_WRITTEN).length_axis
         pairs = ((chunk.version, _extent(chunk.shape(position), axis)) for chunk, position in self.segments(row))
         return [number for version, length in pairs for number in (-1 if version is None else version, length)]
 
     def locate(self, rows: list[int], homes: dict[int, list[int]], partial: bool = False) -> tuple[Cells, list[int]]:
         """Describes the rows' cells, and lists their bytes as (blob, offset, size) triples. Adds to `homes`."""
-        form = self.form or NEVER_WRITTEN
+        form = (self.form if self.chunks else None) or NEVER_WRITTEN
         if partial and form.shape:
-            form = merge_forms(form, growing(form))
+            form = growing(form)
         if partial or self.tails or form.kind == MIXED:
             return self._locate_each(rows, form, homes)
         cells = list(map(self.cells.__getitem__, rows))
@@ -208,7 +227,11 @@ class Field:
             elif chunk.dims:
                 varying = len(chunk.dims) // chunk.count
                 found.dims += chunk.dims[position * varying : (position + count) * varying]
-        return found, spans
+        return self._locate_each(rows, form, homes) if self._may_hide_dtypes(spans) else (found, spans)
+
+    def _may_hide_dtypes(self, spans: list[int]) -> bool:
+        """Whether these cells are all empty, in a field where empty cells may have a dtype of their own."""
+        return not spans and len(self.forms.families) > 1
 
     def _locate_each(self, rows: list[int], form: Form, homes: dict[int, list[int]]) -> tuple[Cells, list[int]]:
         found, spans, forms = Cells(self.name, form, []), list[int](), list[Form]()
@@ -218,7 +241,7 @@ class Field:
             )
         for row in rows:
             segments = self.segments(row)
-            model = segments[0][0].form if segments else form if form.shape else NEVER_WRITTEN
+            model = _model(segments) if segments else form if form.shape else NEVER_WRITTEN
             shapes = [chunk.shape(position) for chunk, position in segments]
             if len(shapes) == 1:
                 shape = shapes[0]
@@ -228,13 +251,21 @@ class Field:
             found.sizes.append(sum(_add_span(spans, homes, chunk, position, 1) for chunk, position in segments))
             found.dims += _varying(shape, form)
             forms.append(Form(model.kind, model.dtype, shape))
-        found.forms = forms if form.kind == MIXED else None
+        found.forms = forms if form.kind == MIXED or self._may_hide_dtypes(spans) else None
         return found, spans
 
 
 def growing(form: Form) -> Form:
     """The form of cells that are extended along their first axis."""
     return Form(form.kind, form.dtype, (VARIES, *form.shape[1:]), listed=True)
+
+
+def _model(segments: list[tuple[Chunk, int]]) -> Form:
+    """The form of the first segment that is not empty, which gives the cell its dtype."""
+    for chunk, position in segments:
+        if chunk.span(position, 1)[1]:
+            return chunk.form
+    return segments[0][0].form
 
 
 def _extent(shape: tuple[int, ...], axis: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from headrace.ledger.fields import POSITION, SHIFT, Field
+from headrace.ledger.forms import Forms
 from headrace.ledger.partition import Partition
 from headrace.ledger.records import PRESENT, SET_ASIDE, Lease, Share, Task
 from headrace.ledger.state import State
@@ -94,17 +95,27 @@ def _field(partition: Partition, field: Field, live: Counter[int], chunks: Count
     per_chunk = Counter(cell >> SHIFT for cell in cells)
     _require(per_chunk == {n: chunk.live for n, chunk in field.chunks.items()}, f"`{field.name}` miscounts its cells")
     _require(not field.chunks or field.name in partition.written, f"`{field.name}` has cells but was never written")
-    nbytes = 0
+    by_chunk: Counter[int] = Counter()
     for cell in cells:
         chunk = field.chunks[cell >> SHIFT]
         size = chunk.span(cell & POSITION, 1)[1]
         live[chunk.blob.id] += size
-        nbytes += size
+        by_chunk[cell >> SHIFT] += size
     chunks.update(chunk.blob.id for chunk in field.chunks.values())
-    _require(field.nbytes == nbytes, f"`{field.name}` miscounts its bytes")
+    _require(field.nbytes == by_chunk.total(), f"`{field.name}` miscounts its bytes")
+    recounted = Forms()
+    for number, chunk in field.chunks.items():
+        recounted.add(chunk.form, by_chunk[number])
+    _require(_shown(field.forms) == _shown(recounted), f"`{field.name}` has a form that its values do not")
     rows = {**partition.rows, **partition.removed}
     ready = {row.id for row in rows.values() if row.ready & field.bit}
     _require(field.cells.keys() == ready | field.open and not ready & field.open, f"`{field.name}` has stray cells")
+
+
+def _shown(forms: Forms) -> object:
+    """All but the dtype of a field that has only empty values, which depends on the order in which they came."""
+    form, dtypes = forms.merged(), sorted(forms.dtypes())
+    return form.kind, form.shape, form.listed, dtypes, dtypes and form.dtype
 
 
 def _view(view: View) -> None:

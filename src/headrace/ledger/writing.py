@@ -26,7 +26,7 @@ def put(room: Room, command: commands.Put) -> Done | NoRoom | Opened:
     if partition is not None:
         require_unsealed(partition)
     checks.check_rows(partition, settings, new)
-    checks.check_write(state, partition, command.write, new.count)
+    checks.check_write(state, partition, command.write, new.count, command.any_dtype)
     if new.repeat == 1 and checks.lacks_judged_tag(settings, command.write, new.tags):
         return Opened(settings)
     if room.holds_back(partition, count, new.groups, new.repeat):
@@ -55,10 +55,11 @@ def update(room: Room, command: commands.Update) -> Done | NoRoom | Opened:
     fresh = [ref for ref in refs if isinstance(ref, str) and ref not in known] if command.create else []
     if len(new_keys := set(fresh)) < len(fresh):
         raise DuplicateKey(f"key {next(key for key in fresh if fresh.count(key) > 1)!r} is given twice")
-    if existing := [ref for ref in refs if ref not in new_keys] if fresh else refs:
-        require_distinct(find_rows(find_partition(state, command.partition, existing), existing))
+    existing = [ref for ref in refs if ref not in new_keys] if fresh else refs
+    overwritten = find_rows(find_partition(state, command.partition, existing), existing) if existing else []
+    require_distinct(overwritten)
     checks.check_tags(command.tags, len(refs))
-    checks.check_write(state, partition, write, len(refs))
+    checks.check_write(state, partition, write, len(refs), command.any_dtype, overwritten)
     if checks.lacks_judged_tag(settings, write, command.tags):
         return Opened(settings)
     if fresh:
@@ -111,7 +112,7 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
     if command.implicit and lease.share is not None and lease.share.deal.peers > 1:
         owned = _left_by_peers(lease, lease.share, owned)
     done = [row for row, flag in zip(owned, command.done or owned) if row is not None and flag]
-    _check_commit(lease, command, given, done)
+    _check_commit(lease, command, given, owned, done)
     if checks.lacks_judged_tag(partition.settings, command.write, command.tags) or (
         command.emit is not None and checks.lacks_judged_tag(partition.settings, command.emit_write, command.emit.tags)
     ):
@@ -142,12 +143,16 @@ def _left_by_peers(lease: Lease, share: Share, rows: list[Row | None]) -> list[R
     return [None if row is None or any(row.id in each.rows for each in others) else row for row in rows]
 
 
-def _check_commit(lease: Lease, command: commands.Commit, given: list[Row], done: list[Row]) -> None:
+def _check_commit(
+    lease: Lease, command: commands.Commit, given: list[Row], owned: list[Row | None], done: list[Row]
+) -> None:
     partition, count = lease.partition, len(command.rows)
     if given and not command.implicit and lease.share is None and all(row.state == DELETED for row in given):
         raise StaleHandle(f"{given[0].label} was deleted from `{partition.name}`, and so was the rest of this batch")
     checks.check_tags(command.tags, count)
-    checks.check_write(partition.state, partition, command.write, count)
+    checks.check_write(
+        partition.state, partition, command.write, count, overwritten=owned if command.done is None else ()
+    )
     if command.done is not None and len(command.done) != count:
         raise InvalidArgument(f"done has {len(command.done)} entries for {count} rows")
     if command.done is not None and command.write is not None:

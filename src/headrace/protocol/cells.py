@@ -6,7 +6,7 @@ from msgspec import Struct
 
 TENSOR = "tensor"  # raw C-order elements of a dtype that torch has, named as torch names it
 ARRAY = "array"  # raw C-order elements that come back as numpy arrays
-MIXED = "mixed"  # a field whose writes differ in kind or rank; never the form of one write
+MIXED = "mixed"  # a field whose values differ in kind, rank or dtype; never the form of one write
 VARIES = -1
 
 
@@ -28,6 +28,9 @@ class Form(Struct, frozen=True, array_like=True, gc=False):
         return self.shape.index(VARIES) if VARIES in self.shape else 0
 
 
+NO_VALUES = Form("none")  # of a field whose values have all gone
+
+
 class Column(Struct, array_like=True, gc=False):
     """One field of one write. Its cells lie back to back in the write's blob, from `start`."""
 
@@ -37,6 +40,11 @@ class Column(Struct, array_like=True, gc=False):
     dims: list[int] = []  # for each cell in turn, its extent on each axis that VARIES
     start: int = 0
 
+    @property
+    def element_dtype(self) -> str:
+        """Empty if the column has no elements: `torch.tensor([])` is float32 only by accident."""
+        return self.form.dtype if (self.sizes if isinstance(self.sizes, int) else any(self.sizes)) else ""
+
 
 class Cells(Struct, array_like=True, gc=False):
     """One field of one read. Its distinct cells arrive back to back in one buffer."""
@@ -45,12 +53,14 @@ class Cells(Struct, array_like=True, gc=False):
     form: Form  # of the whole field, whichever rows are read
     sizes: list[int]  # bytes of each distinct cell
     dims: list[int] = []  # for each distinct cell in turn, its extent on each axis of `form` that VARIES
-    forms: list[Form] | None = None  # of a MIXED field: each distinct cell's own form, with no axis that VARIES
+    # Each distinct cell's own form, with no axis that VARIES. Given if the field is MIXED, and if the cells are all
+    # empty and may have been put in another dtype than the field's.
+    forms: list[Form] | None = None
     picks: list[int] | None = None  # each row's cell, where rows share cells; else one cell a row, in order
 
 
 def merge_forms(old: Form, new: Form) -> Form:
-    """The form of a field after one more write. The caller has checked that dtypes agree."""
+    """The form that covers both. Dtypes are the caller's concern."""
     if old == new:
         return old
     if old.kind != new.kind or len(old.shape) != len(new.shape):

@@ -68,6 +68,7 @@ class Put(Creating, kw_only=True):
     rows: NewRows
     write: Write | None = None
     seal: bool = False
+    any_dtype: bool = False  # the values may differ in dtype from those that their fields have
 
 
 class Admit(Creating, kw_only=True):
@@ -90,6 +91,7 @@ class Update(Creating, kw_only=True):
     replace_tags: bool = False
     describe: bool = False  # reply with a Table of the rows as they now are
     shapes: bool = False  # in that Table
+    any_dtype: bool = False  # as in Put
 
 
 class Take(OnPartition, kw_only=True):
