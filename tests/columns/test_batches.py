@@ -55,7 +55,9 @@ def test_non_tensor_columns_of_a_tensordict(table, route):
         "objects": np.array([{}, None]),
         "tensors": NonTensorStack(NonTensorData(torch.ones(1)), NonTensorData(torch.ones(2))),
     }
-    got = table.put(TensorDict(columns, [2])).get()
+    with pytest.warns(UserWarning, match="field 'items'") as caught:
+        got = table.put(TensorDict(columns, [2])).get()
+    assert sum("as long as the batch" in str(warning.message) for warning in caught) == 1
     assert got["tensors"].layout is torch.jagged
     assert plain(got) == {
         "items": ["a", "b"],

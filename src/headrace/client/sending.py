@@ -33,9 +33,9 @@ class Values(NamedTuple):
     parts: list[memoryview]
 
 
-def encode(columns: Any) -> Values | None:
+def encode(columns: Any, any_dtype: bool = False) -> Values | None:
     """None if there is nothing to write."""
-    encoded = None if columns is None else codec.encode(columns)
+    encoded = None if columns is None else codec.encode(columns, any_dtype)
     if encoded is None or not encoded.columns:
         return None
     parts, end = [], 0

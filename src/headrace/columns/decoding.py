@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from headrace.columns import elements, objects
 from headrace.columns.elements import Array
@@ -23,6 +24,8 @@ def decode(fields: Sequence[Cells], buffers: Sequence[Array], options: ReadOptio
     for cells, buffer in zip(fields, buffers):
         if cells.picks is not None:
             cells, buffer = _one_cell_a_row(cells, cells.picks, buffer)
+        if cells.forms and options.own_dtypes:
+            cells = replace(cells, form=Form(MIXED))
         try:
             if cells.form.kind not in (TENSOR, ARRAY):
                 values[cells.name] = _opaque(cells, buffer, options, shared_offsets)

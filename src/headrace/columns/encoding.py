@@ -31,14 +31,15 @@ class _Packed(NamedTuple):
     parts: list[memoryview]
 
 
-def encode(columns: Mapping[str, Any]) -> Encoded:
+def encode(columns: Mapping[str, Any], any_dtype: bool = False) -> Encoded:
+    """With `any_dtype`, the tensors or arrays of a list may differ in dtype, and each keeps its own."""
     if type(columns) is not dict:
         columns = _as_mapping(columns)
     encoded = Encoded(0, [], [])
     for given, column in columns.items():
         name = checked_name(given, "field")
         try:
-            count, form, sizes, dims, parts = _pack(column)
+            count, form, sizes, dims, parts = _pack(column, name, any_dtype)
         except InvalidArgument as error:
             raise type(error)(f"field {name!r}: {error}") from error.__cause__
         if encoded.columns and count != encoded.count:
@@ -78,23 +79,23 @@ def _as_mapping(columns: object) -> Mapping[str, Any]:
     return columns
 
 
-def _pack(column: Any) -> _Packed:
+def _pack(column: Any, name: str, any_dtype: bool) -> _Packed:
     if type(column) is list:
-        return _pack_list(column)
+        return _pack_list(column, any_dtype)
     if elements.is_tensor(column):
         return _pack_tensor(column)
     if isinstance(column, np.ndarray):
-        return _pack_array(column)
+        return _pack_array(column, any_dtype)
     if "tensordict" in sys.modules:
         from headrace.columns import tensordicts
 
-        unwrapped = tensordicts.unwrap(column)
+        unwrapped = tensordicts.unwrap(column, name)
         if unwrapped is not column:
-            return _pack(unwrapped)
+            return _pack(unwrapped, name, any_dtype)
         if isinstance(column, sys.modules["tensordict"].TensorDict):
-            return _pack_objects(tensordicts.split(column), objects.TENSORDICT)
+            return _pack_objects(tensordicts.split(column, name), objects.TENSORDICT)
     if isinstance(column, Sequence) and not isinstance(column, (str, bytes, bytearray, memoryview)):
-        return _pack_list(list(column))
+        return _pack_list(list(column), any_dtype)
     raise InvalidType(f"a column is a tensor, array or list with one entry for each row, not a {type(column).__name__}")
 
 
@@ -119,13 +120,13 @@ def _pack_tensor(tensor: Any) -> _Packed:
     return _pack_dense(TENSOR, elements.tensor_dtype_name(tensor.dtype), elements.from_tensor(tensor))
 
 
-def _pack_array(array: Array) -> _Packed:
+def _pack_array(array: Array, any_dtype: bool) -> _Packed:
     name = elements.array_dtype_name(array.dtype)
     # The width of a string array is an accident of its rows, so it must not become the field's dtype.
     if name and array.dtype.kind not in "US" and type(array) in (np.ndarray, np.memmap):
         return _pack_dense(TENSOR if array.dtype in elements.SHARED_NAMES else ARRAY, name, array)
     _require_rows(array)
-    return _pack_list(list(array))
+    return _pack_list(list(array), any_dtype)
 
 
 def _require_rows(array: Array) -> None:
@@ -155,35 +156,40 @@ def _pack_jagged(jagged: Any) -> _Packed:
     return _Packed(len(lengths), form, sizes, lengths, [elements.to_bytes(piece) for piece in pieces if piece.size])
 
 
-def _pack_list(rows: list[Any]) -> _Packed:
+def _pack_list(rows: list[Any], any_dtype: bool = False) -> _Packed:
     first = type(rows[0]) if rows else None
     if first is np.ndarray:
         if all(type(row) is first and row.dtype.kind in "biufc" and row.ndim for row in rows):
             names = [elements.array_dtype_name(row.dtype) or "" for row in rows]
-            if all(names) and _agree(names, rows):
-                return _pack_listed(ARRAY, names[0], rows)
+            if all(names) and (dtype := _shared_dtype(names, rows, any_dtype)):
+                return _pack_listed(ARRAY, dtype, rows)
     elif (
         rows
         and first is getattr(sys.modules.get("torch"), "Tensor", None)
         and all(type(row) is first and elements.is_raw(row) for row in rows)
     ):
         names = [elements.tensor_dtype_name(row.dtype) for row in rows]
-        if _agree(names, rows):
+        if dtype := _shared_dtype(names, rows, any_dtype):
             arrays = [elements.from_tensor(row) for row in rows]
             if arrays[0].ndim:
-                return _pack_listed(TENSOR, names[0], arrays)
-            return _pack_dense(TENSOR, names[0], np.array(arrays))
+                return _pack_listed(TENSOR, dtype, arrays)
+            return _pack_dense(TENSOR, dtype, np.array(arrays))
     return _pack_objects(rows, objects.OBJECT)
 
 
-def _agree(dtypes: list[str], rows: list[Any]) -> bool:
-    """Whether the rows have one rank. They must have one dtype."""
+def _shared_dtype(dtypes: list[str], rows: list[Any], any_dtype: bool) -> str | None:
+    """The dtype of the rows that are not empty. None if the rows must be stored as objects."""
     if len(rows) == 1:
-        return True
-    for row, dtype in enumerate(dtypes):
-        if dtype != dtypes[0]:
-            raise InvalidType(f"row {row} has dtype {dtype}, but row 0 has {dtypes[0]}")
-    return len({row.ndim for row in rows}) == 1
+        return dtypes[0]
+    first = 0
+    if dtypes.count(dtypes[0]) < len(dtypes):
+        if any_dtype:
+            return None
+        first, *others = [at for at, row in enumerate(rows) if math.prod(row.shape)] or [0]
+        for at in others:
+            if dtypes[at] != dtypes[first]:
+                raise InvalidType(f"row {at} has dtype {dtypes[at]}, but row {first} has {dtypes[first]}")
+    return dtypes[first] if len({row.ndim for row in rows}) == 1 else None
 
 
 def _pack_listed(kind: str, dtype: str, rows: list[Array]) -> _Packed:

@@ -19,8 +19,8 @@ class Offsets(NamedTuple):
     models: dict[Any, torch.Tensor]  # a tensor built on these offsets, by the layout of its values
 
 
-# By row lengths. Torch combines two jagged tensors only if they hold the very same offsets object.
-SharedOffsets = dict[tuple[int, ...], Offsets]
+# By device and row lengths. Torch combines two jagged tensors only if they hold the very same offsets object.
+SharedOffsets = dict[tuple[torch.device, tuple[int, ...]], Offsets]
 
 
 class Jagged(NamedTuple):
@@ -62,11 +62,12 @@ def unbind(tensor: torch.Tensor) -> tuple[list[torch.Tensor], int | None]:
 
 def jagged(values: torch.Tensor, lengths: Sequence[int], axis: int, shared: SharedOffsets) -> torch.Tensor:
     """A jagged tensor over `values`, which holds the rows joined along `axis`."""
-    key = tuple(lengths)
+    key = values.device, tuple(lengths)
     offsets = shared.get(key)
     if offsets is None:
-        bounds = torch.from_numpy(np.fromiter(accumulate(key, initial=0), np.int64, len(key) + 1))
-        offsets = shared[key] = Offsets(bounds, min(key, default=0), max(key, default=0), {})
+        bounds = torch.from_numpy(np.fromiter(accumulate(lengths, initial=0), np.int64, len(lengths) + 1))
+        bounds = bounds if values.is_cpu else bounds.to(values.device)
+        offsets = shared[key] = Offsets(bounds, min(lengths, default=0), max(lengths, default=0), {})
     if not private_route_works():
         return _build_publicly(values, offsets, axis)
     layout = axis, values.shape, values.stride()

@@ -38,3 +38,4 @@ class ReadOptions:
     pad: Pad | None = None
     allow_pickle: bool = True
     jagged: bool = False  # dense cells of rank 1 or more come back as jagged tensors too
+    own_dtypes: bool = False  # if all the cells read are empty, they keep the dtypes in which they were put

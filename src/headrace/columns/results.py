@@ -54,11 +54,11 @@ def align(column: Any, other: Any) -> Any:
         return column
     from headrace.columns import nested
 
-    if not nested.is_jagged(other) or not column.offsets().equal(other.offsets()):
+    if not nested.is_jagged(other) or column.device != other.device or not column.offsets().equal(other.offsets()):
         return column
     parts = nested.take_apart(column)
     offsets = nested.Offsets(other.offsets(), min(parts.lengths, default=0), max(parts.lengths, default=0), {})
-    return nested.jagged(parts.values, parts.lengths, parts.axis, {tuple(parts.lengths): offsets})
+    return nested.jagged(parts.values, parts.lengths, parts.axis, {(column.device, tuple(parts.lengths)): offsets})
 
 
 def row_sums(column: Any) -> list[float]:

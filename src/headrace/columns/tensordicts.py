@@ -7,6 +7,7 @@ such pair.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -20,6 +21,11 @@ from headrace.columns import elements, nested
 from headrace.errors import InvalidArgument, InvalidType
 
 Row = tuple[tuple[int, ...], dict[str, tuple[Any, Any]]]
+
+_AMBIGUOUS = (
+    "field {field!r} is a NonTensorData whose list is as long as the batch, so each row gets one item of it. To say "
+    "so, write NonTensorStack(*items). To give every row the whole list, write NonTensorStack(*[items] * rows)."
+)
 
 
 def entries(batch: Any) -> Mapping[str, Any]:
@@ -39,8 +45,11 @@ def entries(batch: Any) -> Mapping[str, Any]:
     return columns
 
 
-def unwrap(column: Any) -> Any:
-    """A tensor collection as a column: a TensorDict stays, and any other gives its rows. Else the value itself."""
+def unwrap(column: Any, field: str | None = None) -> Any:
+    """A tensor collection as a column: a TensorDict stays, and any other gives its rows. Else the value itself.
+
+    A caller that is about to store the column names its `field`, so that the user is warned of a guess.
+    """
     if not is_tensor_collection(column):
         return column
     if not column.batch_size:
@@ -49,25 +58,28 @@ def unwrap(column: Any) -> Any:
         return _items_privately(column) if private_route_works() else column.tolist()
     if isinstance(column, NonTensorData):
         data, count = column.data, column.batch_size[0]
+        if field is not None and isinstance(data, list) and len(data) == count > 0:
+            warnings.warn(_AMBIGUOUS.format(field=field), stacklevel=1)  # one place, so Python shows it once a field
         # TensorDict wraps whole any array that it cannot turn into a tensor.
         is_wrapped = isinstance(data, np.ndarray) and data.ndim and data.dtype not in elements.SHARED_NAMES
         return data if (is_wrapped or isinstance(data, list)) and len(data) == count else [data] * count
     return column if isinstance(column, TensorDict) else list(column.unbind(0))
 
 
-def split(column: Any) -> list[Row]:
+def split(column: Any, field: str) -> list[Row]:
     """The rows of a TensorDict, each able to stand alone."""
     rows: list[Row] = [(tuple(column.batch_size[1:]), {}) for _ in range(column.batch_size[0])]
     for key, entry in column.items():
-        layout, values = _split_entry(unwrap(entry))
+        path = f"{field}.{key}"
+        layout, values = _split_entry(unwrap(entry, path), path)
         for (_, row), value in zip(rows, values):
             row[key] = layout, value
     return rows
 
 
-def _split_entry(entry: Any) -> tuple[Any, Sequence[Any]]:
+def _split_entry(entry: Any, field: str) -> tuple[Any, Sequence[Any]]:
     if isinstance(entry, TensorDict):
-        return "tensordict", split(entry)
+        return "tensordict", split(entry, field)
     if not isinstance(entry, torch.Tensor):
         return "list", entry
     if not entry.is_nested:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.compat.transfer_queue import schema
+from headrace.compat.transfer_queue import releases, schema
 from headrace.compat.transfer_queue.pieces import chunk_ranges, copy_of, united
 from headrace.compat.transfer_queue.schema import Described, Schema
 from headrace.compat.transfer_queue.values import row_count, same
@@ -51,8 +51,9 @@ class BatchMeta:
             self._custom_backend_meta = list(map(copy_of, _custom_backend_meta))
         columns = {name: getattr(self, name) for name in _PER_ROW if name in vars(self)}
         for name, entry in self.field_schema.items():
-            if entry.get(schema.SHAPES) is not None:
-                columns[f"{schema.SHAPES} of `{name}`"] = entry[schema.SHAPES]
+            for part in (schema.SHAPES, schema.DTYPES):
+                if entry.get(part) is not None:
+                    columns[f"{part} of `{name}`"] = entry[part]
         for name, column in columns.items():
             if len(column) != self.size:
                 raise InvalidArgument(f"Length mismatch: {name} has {len(column)} entries for {self.size} rows")
@@ -125,7 +126,7 @@ class BatchMeta:
         return Samples(self)
 
     def get_dtypes(self, field_name: str) -> list[Any]:
-        return [self.field_schema[field_name].get("dtype")] * self.size
+        return schema.dtypes(self.field_schema[field_name], self.size)
 
     def get_shapes(self, field_name: str) -> list[Any]:
         return schema.shapes(self.field_schema[field_name], self.size)
@@ -209,6 +210,10 @@ class BatchMeta:
     def union(self, other: BatchMeta | None) -> BatchMeta:
         if not other or not self:
             return (other or self).copy()
+        if releases.followed().union_adds_rows:
+            own = set(self.global_indexes)
+            added = [at for at, row in enumerate(other.global_indexes) if row not in own]
+            return self.concat([self, other._select(added)])
         for name in ("global_indexes", "partition_ids"):
             if getattr(self, name) != getattr(other, name):
                 raise InvalidArgument(f"{name} do not match, so these batches have no union")
@@ -300,8 +305,9 @@ def _require_same_fields(one: BatchMeta, other: BatchMeta) -> None:
     if one.field_names != other.field_names:
         raise InvalidArgument(f"Field names do not match: {one.field_names} and {other.field_names}")
     for name, entry in one.field_schema.items():
-        if entry.get("dtype") != (dtype := other.field_schema[name].get("dtype")):
-            raise InvalidArgument(f"dtype mismatch in field `{name}`: {entry.get('dtype')} and {dtype}")
+        theirs = other.field_schema[name]
+        if entry.get("dtype") != theirs.get("dtype") and schema.DTYPES not in entry | theirs:
+            raise InvalidArgument(f"dtype mismatch in field `{name}`: {entry.get('dtype')} and {theirs.get('dtype')}")
 
 
 class FieldView(Mapping[str, Any]):
@@ -352,6 +358,7 @@ class Sample:
         for entry in entries.values():
             entry["shape"] = schema.shapes(entry, 1)[0]
             entry.pop(schema.SHAPES, None)
+            entry.pop(schema.DTYPES, None)
         return MappingProxyType({name: FieldView(entry) for name, entry in entries.items()})
 
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.columns.elements import is_tensor
-from headrace.compat.transfer_queue.values import rows_of
-from headrace.protocol.cells import MIXED, TENSOR, VARIES, Cells, Column, Form
+from headrace.compat.transfer_queue.values import row_count, rows_of
+from headrace.protocol.cells import NO_VALUES, TENSOR, VARIES, Cells, Column, Form
 
 Entry = dict[str, Any]
 Schema = dict[str, Entry]
 Described = Cells | Column | Form | None  # None: named, but never written
 SHAPES = "per_sample_shapes"
+DTYPES = "per_sample_dtypes"  # only where the field's rows may differ in dtype
 
 
 def _entry(dtype: Any = None, shapes: Sequence[Any] = (), nested: bool = False, non_tensor: bool = False) -> Entry:
@@ -22,13 +23,14 @@ def _entry(dtype: Any = None, shapes: Sequence[Any] = (), nested: bool = False, 
 
 
 def of_description(described: Described, count: int) -> Entry:
-    if described is None:
+    if described is None or described == NO_VALUES:
         return _entry()
     form = described if isinstance(described, Form) else described.form
-    if isinstance(described, Cells) and form.kind == MIXED and (forms := described.forms):
-        if len({(each.kind, each.dtype, len(each.shape)) for each in forms}) == 1 and forms[0].kind == TENSOR:
-            shapes = [each.shape for each in forms]
-            return _entry(_dtype(forms[0]), _for_each_row(shapes, described), nested=bool(shapes[0]))
+    if isinstance(described, Cells) and (forms := described.forms):
+        if len({(each.kind, len(each.shape)) for each in forms}) == 1 and forms[0].kind == TENSOR:
+            shapes = _for_each_row([each.shape for each in forms], described)
+            own = _for_each_row(list(map(_dtype, forms)), described)
+            return _entry(None, shapes, nested=bool(shapes[0])) | _with_dtypes(own)
     if form.kind != TENSOR:
         return _entry(non_tensor=True)
     if VARIES not in form.shape:
@@ -46,9 +48,18 @@ def _dtype(form: Form) -> Any:
     return getattr(torch, form.dtype)
 
 
-def _for_each_row(shapes: list[tuple[int, ...]], described: Cells | Column) -> list[tuple[int, ...]]:
+def _with_dtypes(own: list[Any]) -> Entry:
+    return {"dtype": own[0] if len(set(own)) == 1 else None, DTYPES: own}
+
+
+def _for_each_row(of_cells: list[Any], described: Cells | Column) -> list[Any]:
     picks = described.picks if isinstance(described, Cells) else None
-    return shapes if picks is None else [shapes[pick] for pick in picks]
+    return of_cells if picks is None else [of_cells[pick] for pick in picks]
+
+
+def extract_field_schema(data: Any) -> Schema:
+    """The `field_schema` of a TensorDict. A batch of no rows has no fields."""
+    return {name: of_column(column) for name, column in data.items()} if row_count(data) else {}
 
 
 def of_column(column: Any) -> Entry:
@@ -64,12 +75,19 @@ def shapes(entry: Mapping[str, Any], count: int) -> list[Any]:
     return [entry.get("shape")] * count if own is None else list(own)
 
 
+def dtypes(entry: Mapping[str, Any], count: int) -> list[Any]:
+    own = entry.get(DTYPES)
+    return [entry.get("dtype")] * count if own is None else list(own)
+
+
 def select(schema: Mapping[str, Mapping[str, Any]], positions: Sequence[int] | None = None) -> Schema:
     """A copy, for these rows or for all."""
     chosen = {name: dict(entry) for name, entry in schema.items()}
     for entry in chosen.values():
         if (own := entry.get(SHAPES)) is not None:
             entry[SHAPES] = list(own) if positions is None else [own[position] for position in positions]
+        if (own := entry.get(DTYPES)) is not None:
+            entry |= _with_dtypes(list(own) if positions is None else [own[position] for position in positions])
     return chosen
 
 
@@ -82,4 +100,6 @@ def concat(pieces: Sequence[tuple[Schema, int]]) -> Schema:
         if len(distinct) > 1 or any(each.get("is_nested") for each, _ in entries):
             entry["is_nested"] = True
             entry[SHAPES] = [shape for each, count in entries for shape in shapes(each, count)]
+        if any(DTYPES in each for each, _ in entries):
+            entry |= _with_dtypes([dtype for each, count in entries for dtype in dtypes(each, count)])
     return joined

@@ -30,10 +30,10 @@ def row_count(data: Any) -> int:
     return int(data.batch_size[0])
 
 
-def rows_of(column: Any) -> list[Any]:
+def rows_of(column: Any, field: str | None = None) -> list[Any]:
     from headrace.columns import nested, tensordicts
 
-    column = tensordicts.unwrap(column)
+    column = tensordicts.unwrap(column, field)
     return nested.unbind(column)[0] if is_tensor(column) and column.is_nested else list(column)
 
 
@@ -46,12 +46,15 @@ def one_row(name: str, value: Any, dense: bool) -> Any:
     return value.unsqueeze(0) if dense else [value]
 
 
-def plain_columns(data: Any) -> dict[str, Any]:
+def plain_columns(data: Any, warn: bool = True) -> dict[str, Any]:
     """A tensor for each dense field, and a list for any other."""
     from headrace.columns import tensordicts
 
     entries = tensordicts.entries(data) if is_tensordict(data) else data
-    return {name: each if is_tensor(each) and not each.is_nested else rows_of(each) for name, each in entries.items()}
+    return {
+        name: each if is_tensor(each) and not each.is_nested else rows_of(each, name if warn else None)
+        for name, each in entries.items()
+    }
 
 
 def take_rows(columns: Mapping[str, Any], positions: list[int]) -> dict[str, Any]:
@@ -85,7 +88,7 @@ def _parse(data: Any, parser: Parser) -> dict[str, Any]:
 
 
 def encoded(data: Any, count: int) -> sending.Values | None:
-    values = sending.encode(data)
+    values = sending.encode(data, any_dtype=True)
     if values is not None and values.count != count:
         raise InvalidArgument(f"the data has {values.count} rows, which does not match the {count} named")
     return values
@@ -111,15 +114,18 @@ def as_batch(columns: dict[str, Any], count: int, dense: bool = False) -> Any:
 
 
 def joined(rows: list[Any], shared: dict[Any, Any], dense: bool = False, usual_axis: int = 0) -> Any:
-    """Rows as one tensor if they are tensors of one rank and dtype, else as they are."""
+    """Rows as one tensor if they are tensors of one rank, and one dtype holds all their values. Else as they are."""
     import torch
 
     from headrace.columns import elements, nested
+    from headrace.columns.promotion import exact_dtype
 
     if not rows or not all(type(row) is torch.Tensor and elements.is_raw(row) for row in rows):
         return rows
     if len({(row.ndim, row.dtype) for row in rows}) > 1:
-        return rows
+        if len({row.ndim for row in rows}) > 1 or (dtype := exact_dtype(rows)) is None:
+            return rows
+        rows = [row.to(dtype) if row.numel() else row.new_empty(row.shape, dtype=dtype) for row in rows]
     axes = [axis for axis, sizes in enumerate(zip(*(row.shape for row in rows))) if len(set(sizes)) > 1]
     if not rows[0].ndim or (dense and not axes):
         return torch.stack(rows)

@@ -55,7 +55,7 @@ def _add(
     seal: bool = False,
 ) -> Operation[list[int]]:
     write, settings = encoded.write if encoded else None, _settings(rules.group_size)
-    command = commands.Put(partition=partition, settings=settings, rows=new, write=write, seal=seal)
+    command = commands.Put(partition=partition, settings=settings, rows=new, write=write, seal=seal, any_dtype=True)
     done = expect((yield from sending.send(session, command, [encoded], rules.put_timeout)), Done)
     return list(range(done.first, done.first + done.count))
 
@@ -82,9 +82,9 @@ def write_back(session: Session, meta: BatchMeta, data: Any, given: MaybeTags = 
     if (partition := only_partition(meta)) is not None:
         yield from _update(session, partition, meta.global_indexes, encoded, tags)
     else:
-        columns = values.plain_columns(data)
+        columns = values.plain_columns(data, warn=False)  # encoding it has warned already
         for partition, positions in meta._positions_by_partition().items():
-            part, rows = sending.encode(values.take_rows(columns, positions)), meta.global_indexes
+            part, rows = values.encoded(values.take_rows(columns, positions), len(positions)), meta.global_indexes
             own_tags = tags and [tags[at] for at in positions]
             yield from _update(session, partition, [rows[at] for at in positions], part, own_tags)
     meta._were_written(_described(encoded))
@@ -101,7 +101,8 @@ def only_partition(meta: BatchMeta) -> str | None:
 def _update(
     session: Session, partition: str, rows: list[Any], encoded: sending.Values | None, tags: list[Tags] | None
 ) -> Operation[None]:
-    command = commands.Update(partition=partition, rows=rows, write=encoded.write if encoded else None, tags=tags)
+    write = encoded.write if encoded else None
+    command = commands.Update(partition=partition, rows=rows, write=write, tags=tags, any_dtype=True)
     yield from sending.send(session, command, [encoded])
 
 
@@ -111,7 +112,7 @@ def upsert(
     encoded = values.encoded(data, len(keys))
     command = commands.Update(partition=partition, settings=_settings(rules.group_size), rows=keys, create=True)
     command.write, command.tags = encoded.write if encoded else None, row_tags(tags, len(keys), None, None)
-    command.describe = True
+    command.describe = command.any_dtype = True
     if rules.group_tag is not None and (yield from _add_to_groups(session, rules, command, encoded, tags)):
         command.write = command.tags = encoded = None
     return expect((yield from sending.send(session, command, [encoded], rules.put_timeout)), Table)
