@@ -167,6 +167,7 @@ def _nested(depth):
 
 
 LONG = "x" * (settings.MAX_NAME_CHARS + 1)
+LONG_KEY = "x" * (settings.MAX_KEY_CHARS + 1)
 ONE = {"n": np.zeros(1)}
 PAST_A_LIMIT = {
     "rows": lambda train: train.put({"n": np.zeros(settings.MAX_ROWS_PER_CALL + 1, np.uint8)}),
@@ -175,9 +176,9 @@ PAST_A_LIMIT = {
     "fields": lambda train: train.put({f"f{n}": np.zeros(1) for n in range(settings.MAX_FIELDS + 1)}),
     "field name": lambda train: train.put({LONG: np.zeros(1)}),
     "task name": lambda train: train.take(LONG, ["n"], 1),
-    "key": lambda train: train.put(ONE, keys=[LONG]),
-    "group name": lambda train: train.put(ONE, groups=[LONG]),
-    "tag name": lambda train: train.put(ONE, tags=[{LONG: 1}]),
+    "key": lambda train: train.put(ONE, keys=[LONG_KEY]),
+    "group name": lambda train: train.put(ONE, groups=[LONG_KEY]),
+    "tag name": lambda train: train.put(ONE, tags=[{LONG_KEY: 1}]),
     "tags": lambda train: train.put(ONE, tags=[{f"t{n}": 1 for n in range(settings.MAX_TAGS + 1)}]),
     "tag text": lambda train: train.put(ONE, tags=[{"t": "x" * (settings.MAX_TAG_BYTES + 1)}]),
     "tag object": lambda train: train.put(ONE, tags=[{"t": bytes(settings.MAX_TAG_BYTES + 1)}]),

@@ -10,7 +10,7 @@ from msgspec.msgpack import Ext
 from headrace import settings
 
 Name = Annotated[str, Meta(min_length=1, max_length=settings.MAX_NAME_CHARS)]
-Key = Annotated[str, Meta(max_length=settings.MAX_NAME_CHARS)]
+Key = Annotated[str, Meta(max_length=settings.MAX_KEY_CHARS)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=settings.MAX_FIELDS)]
 Natural = Annotated[int, Meta(ge=0, le=2**62)]  # leaves room to count on
 Positive = Annotated[int, Meta(ge=1)]

@@ -43,7 +43,7 @@ _LATER = {
     "StreamingDataLoader": "streaming",
     "StreamingDataset": "streaming",
     "SimpleStorageUnit": "actors",
-    "TransferQueueController": "actors",
+    "TransferQueueController": "wiring",
     "get_placement_group": "actors",
     "process_zmq_server_info": "actors",
 }

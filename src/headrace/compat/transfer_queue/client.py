@@ -15,7 +15,7 @@ from headrace.client.handle import Handle
 from headrace.client.listing import list_all
 from headrace.client.rows import names, row_tags
 from headrace.client.session import Session
-from headrace.compat.transfer_queue import checkpoints, picking, progress, sealing, values, writing
+from headrace.compat.transfer_queue import checkpoints, picking, progress, releases, sealing, values, writing
 from headrace.compat.transfer_queue.address import ServerInfo
 from headrace.compat.transfer_queue.config import OLDER_BACKEND, require_backend
 from headrace.compat.transfer_queue.errors import RequestError, StorageKeyNotFoundError
@@ -27,8 +27,8 @@ from headrace.protocol import commands
 from headrace.protocol.replies import Done, Listing, Table, Texts
 from headrace.protocol.tags import Tags
 
-JAGGED = fetching.Reading(codec.ReadOptions(jagged=True))
-_AS_PUT = fetching.Reading(codec.ReadOptions())
+JAGGED = fetching.Reading(codec.ReadOptions(jagged=True, own_dtypes=True))
+AS_PUT = fetching.Reading(codec.ReadOptions(own_dtypes=True))
 Path = str | os.PathLike[str]
 
 
@@ -147,15 +147,16 @@ class AsyncTransferQueueClient:
     def _get_data(self, metadata: BatchMeta) -> Operation[Any]:
         """A TensorDict of the metadata's fields and rows."""
         self._require_storage()
-        fields, dense = tuple(metadata.field_names) if metadata else (), self._backend == OLDER_BACKEND
+        fields = tuple(metadata.field_names) if metadata else ()
+        dense = self._backend == OLDER_BACKEND or releases.followed().dense_reads
         if not fields:
             return values.as_batch({}, 0)
-        rows, reading = metadata.global_indexes, _AS_PUT if dense else JAGGED
+        rows, reading = metadata.global_indexes, AS_PUT if dense else JAGGED
         if (partition := writing.only_partition(metadata)) is not None:
             return values.as_batch((yield from self._read(partition, rows, fields, reading)), len(rows), dense)
         columns: dict[str, Any] = {name: [None] * len(rows) for name in fields}
         for partition, positions in metadata._positions_by_partition().items():
-            part = yield from self._read(partition, [rows[at] for at in positions], fields, _AS_PUT)
+            part = yield from self._read(partition, [rows[at] for at in positions], fields, AS_PUT)
             for name, column in part.items():
                 for position, cell in zip(positions, values.rows_of(column)):
                     columns[name][position] = cell
@@ -237,7 +238,9 @@ class AsyncTransferQueueClient:
         if create:
             yield from writing.upsert(self._session, self._rules, partition_id, [*dict.fromkeys(wanted)], None, None)
         table = yield from picking.describe(self._session, partition_id, wanted)
-        return BatchMeta.empty() if table is None else picking.meta_of(partition_id, table)
+        if table is None or (len(table.rows) < len(wanted) and releases.followed().needs_every_key):
+            return BatchMeta.empty()
+        return picking.meta_of(partition_id, table)
 
     def _kv_retrieve_keys(self, global_indexes: list[int] | int, partition_id: str) -> Operation[list[str | None]]:
         rows: Any = [global_indexes] if isinstance(global_indexes, Integral) else global_indexes

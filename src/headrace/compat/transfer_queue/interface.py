@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from headrace.client import fetching
 from headrace.client.drivers import Operation
 from headrace.client.rows import names
-from headrace.compat.transfer_queue import checkpoints, picking, starting, values, writing
-from headrace.compat.transfer_queue.client import JAGGED, TransferQueueClient, key_list
+from headrace.compat.transfer_queue import checkpoints, picking, releases, starting, values, writing
+from headrace.compat.transfer_queue.client import AS_PUT, JAGGED, TransferQueueClient, key_list
 from headrace.compat.transfer_queue.errors import KeyNotFound, NotAttached, RequestError
 from headrace.compat.transfer_queue.faces import awaitable, blocking
 from headrace.compat.transfer_queue.kv_metadata import KVBatchMeta
@@ -154,19 +155,19 @@ def _kv_batch_get(
     keys: list[str] | str, partition_id: str, select_fields: list[str] | str | None = None
 ) -> Operation[Any]:
     """A TensorDict of the fields that all these keys have, or of those among them that are selected."""
-    wanted, session = key_list(keys), _client()._session
+    wanted, session, dense = key_list(keys), _client()._session, releases.followed().dense_reads
     command = commands.Get(partition=partition_id, rows=wanted, common=True)
     if select_fields is not None:
         command.fields = names(select_fields, "select_fields")
     try:
-        columns = (yield from fetching.get(session, command, JAGGED)).values
+        columns = (yield from fetching.get(session, command, AS_PUT if dense else JAGGED)).values
     except NotFound as error:
         raise KeyNotFound(str(error)) from None
     if not columns:
         table = None if select_fields is None else (yield from picking.describe(session, partition_id, wanted, False))
         if table is None or not picking.common_fields(table):
             raise InvalidArgument(f"these keys of `{partition_id}` are not ready: no field is written on all of them")
-    return values.as_batch(columns, len(wanted))
+    return values.as_batch(columns, len(wanted), dense)
 
 
 def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | None = None) -> Operation[Any]:
@@ -187,9 +188,11 @@ def _kv_list(partition_id: str | None = None) -> Operation[dict[str, dict[str, T
 
 
 def _kv_clear(keys: list[str] | str, partition_id: str) -> Operation[None]:
-    """Removes these rows. Keys that do not exist are ignored."""
-    command = commands.Delete(partition=partition_id, rows=key_list(keys), missing_ok=True)
-    yield from _client()._session.call(command, Done)
+    """Removes these rows. Keys that do not exist are no error."""
+    missing_ok = not releases.followed().needs_every_key
+    command = commands.Delete(partition=partition_id, rows=key_list(keys), missing_ok=missing_ok)
+    with suppress(NotFound):
+        yield from _client()._session.call(command, Done)
 
 
 kv_put, async_kv_put = blocking(_kv_put), awaitable(_kv_put)

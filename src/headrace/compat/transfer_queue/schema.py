@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.columns.elements import is_tensor
-from headrace.compat.transfer_queue.values import row_count, rows_of
+from headrace.compat.transfer_queue.values import rows_of
 from headrace.protocol.cells import NO_VALUES, TENSOR, VARIES, Cells, Column, Form
 
 Entry = dict[str, Any]
@@ -55,11 +55,6 @@ def _with_dtypes(own: list[Any]) -> Entry:
 def _for_each_row(of_cells: list[Any], described: Cells | Column) -> list[Any]:
     picks = described.picks if isinstance(described, Cells) else None
     return of_cells if picks is None else [of_cells[pick] for pick in picks]
-
-
-def extract_field_schema(data: Any) -> Schema:
-    """The `field_schema` of a TensorDict. A batch of no rows has no fields."""
-    return {name: of_column(column) for name, column in data.items()} if row_count(data) else {}
 
 
 def of_column(column: Any) -> Entry:

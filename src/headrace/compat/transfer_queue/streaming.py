@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
+from tensordict import NonTensorData
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from headrace import columns as codec
@@ -56,7 +57,11 @@ def _cut(td: Any, batch_meta: BatchMeta, micro_batch_size: int) -> list[tuple[An
     count = row_count(td)
     if count <= micro_batch_size:
         return [(td.copy(), batch_meta.copy())]
-    columns = {name: tensordicts.unwrap(column) for name, column in td.items()}
+    # A read never gives a NonTensorData, so the caller added it for the whole batch, even if it is a list.
+    columns = {
+        name: [column.data] * count if type(column) is NonTensorData else tensordicts.unwrap(column)
+        for name, column in td.items()
+    }
     parts = [range(count)[start : start + micro_batch_size] for start in range(0, count, micro_batch_size)]
     return [(codec.to_tensordict(codec.select(columns, rows), len(rows)), batch_meta._select(rows)) for rows in parts]
 

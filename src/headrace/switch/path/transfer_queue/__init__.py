@@ -3,10 +3,11 @@
 from typing import Any
 
 from headrace.compat import transfer_queue as _layer
+from headrace.compat.transfer_queue import releases as _releases
 
 from . import client, interface, metadata, sampler, storage  # noqa: F401
 
-__version__ = "0.1.11+headrace"
+__version__ = _releases.followed().version + _releases.OUR_MARK
 __all__ = _layer.__all__
 
 
