@@ -22,15 +22,22 @@ def children(pid):
     return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
 
 
-def ledger_pids(name="headrace"):
+def pid_of(actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def ledger_supervisor():
+    return ray.get_actor("headrace", namespace="headrace-supervisors")
+
+
+def ledger_pids():
     """The supervisor's, and its service process's."""
-    pid = ray.get(ray.get_actor(name, namespace=NAMESPACE).__ray_call__.remote(lambda _: os.getpid()))
+    pid = pid_of(ledger_supervisor())
     return pid, children(pid)[0]
 
 
-def store_pids(node, name="headrace"):
-    store = ray.get(ray.get_actor(name, namespace=NAMESPACE).__ray_call__.remote(lambda self: self._stores[node]))
-    pid = ray.get(store.__ray_call__.remote(lambda _: os.getpid()))
+def store_pids(node):
+    pid = pid_of(ray.get(ledger_supervisor().__ray_call__.remote(lambda self: self._stores[node])))
     return pid, children(pid)[0]
 
 
@@ -119,6 +126,20 @@ def test_without_a_state_folder_a_store_is_replaced_and_a_dead_ledger_is_an_erro
             headrace.connect()  # rather than a private service
         with cluster.start() as new, headrace.connect() as again:
             assert new.created and again.partitions() == []
+
+
+@pytest.mark.slow
+def test_the_named_actor_can_be_killed_and_restarted_without_losing_a_row(ray_nodes):  # noqa: F811
+    with cluster.start() as service, headrace.connect() as client:
+        rows, pids = client.partition("rows"), [*ledger_pids(), *store_pids(ray_nodes.head.node_id)]
+        rows.put(values([0]))
+        named = ray.get_actor("headrace", namespace=NAMESPACE)
+        for _ in range(2):
+            kill(pid_of(named))
+            assert cluster.find().address == service.address
+        assert read_all(rows) == [0] and all(map(alive, pids))
+        ray.kill(named)  # for good
+        eventually(lambda: not any(map(alive, pids)))
 
 
 @pytest.mark.slow

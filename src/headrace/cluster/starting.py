@@ -33,17 +33,18 @@ def start(
     settings, pickled = _checked(settings), _pickled(samplers)
     if (ray := running_ray()) is None:
         raise Unavailable("Ray is not initialised in this process: call ray.init() first, or use headrace.serve()")
-    from headrace.cluster.supervisors import Ended, LedgerSupervisor, Plan, on_node
+    from headrace.cluster.service_actor import ServiceActor
+    from headrace.cluster.supervisors import Ended, Plan, on_node
 
     plan = Plan(uuid.uuid4().hex, settings, pickled, node_resource)
     node = ray.get_runtime_context().get_node_id()
-    supervisor = on_node(LedgerSupervisor, node).options(
+    named = on_node(ServiceActor, node, max_restarts=-1, max_task_retries=-1).options(
         name=name, namespace=NAMESPACE, get_if_exists=True, lifetime="detached" if detached else "non_detached"
     )
     problem: object = "other callers kept closing it"
     for _ in range(ATTEMPTS):
         try:
-            actor = supervisor.remote(plan)
+            actor = named.remote(name, plan)
             answer = ask(ray, name, actor)
         except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             problem = error

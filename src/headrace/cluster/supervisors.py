@@ -1,12 +1,13 @@
-"""The Ray actors. Each runs `serve` on its node and restarts it; Ray in turn restarts the actor."""
+"""The Ray actors that hold the service's processes. Each runs `serve` on its node, and restarts it."""
 
 from __future__ import annotations
 
 import ipaddress
 import logging
+import os
 import pickle
 import threading
-import warnings
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from headrace.settings import join_address, split_address
 
 log = logging.getLogger("headrace")
 
-NODE_CHECK_SECONDS = 1.0  # Ray has no public way to wait for a new node
+CHECK_SECONDS = 0.5  # Ray has no public way to wait for a new node, or for the death of an actor
 _LEDGER_ONLY = ("listen", "advertise", "metrics_port", "replicas", "max_rows", "host_timeout")
 
 
@@ -40,15 +41,11 @@ class Ended(Unavailable):
     """The service has lost its rows for good, so a new one may take its name."""
 
 
-def on_node(kind: type, node: str) -> Any:
+def on_node(kind: type, node: str, **options: Any) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    return ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, scheduling_strategy=strategy)(kind)
-
-
-def _restarted() -> bool:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Ray warns of its own use of a deprecated property
-        return bool(ray.get_runtime_context().was_current_actor_reconstructed)
+    # max_restarts is given, since a cluster can change Ray's default. The checks would flood Ray's list of tasks.
+    defaults = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False, "scheduling_strategy": strategy}
+    return ray.remote(**defaults | options)(kind)
 
 
 def _live_nodes() -> dict[str, dict[str, float]]:
@@ -78,7 +75,7 @@ class StoreSupervisor:
         self._keeper: Keeper | None = None
         self._problem: Error | None = None
         try:
-            self._keeper = Keeper("store", self._launch, restart=True, insist=insist or _restarted())
+            self._keeper = Keeper("store", self._launch, restart=True, insist=insist)
         except Error as error:
             self._problem = error
 
@@ -91,23 +88,29 @@ class StoreSupervisor:
     def problem(self) -> Error | None:
         return self._problem
 
+    def live(self) -> None:
+        """Never returns, so the call ends when this actor dies."""
+        threading.Event().wait()
+
     def stop(self) -> None:
         if self._keeper is not None:
             self._keeper.stop()
 
 
 class LedgerSupervisor:
-    """The named actor. It owns the stores' actors, so that none outlives it."""
+    """Owns the stores' actors, so that none outlives it. `again` says that it replaces one that has died."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, service_actor: Any, again: bool) -> None:
         self._plan = plan
         self._stores: dict[str, Any] = {}
+        self._lives: dict[str, Any] = {}  # for each node, a call of its actor's `live`
         self._placing = threading.Lock()
         self._keeper: Keeper | None = None
         self._problem: Error | None = None
         self._endpoint: Endpoint | None = None
         self._stopped = False
-        durable, again = "state_dir" in plan.settings, _restarted()
+        threading.Thread(target=self._end_with, args=(service_actor,), daemon=True).start()
+        durable = "state_dir" in plan.settings
         if again and not durable:
             return
         try:
@@ -120,6 +123,18 @@ class LedgerSupervisor:
             self._stop_processes()
         else:
             threading.Thread(target=self._follow_nodes, args=(self._keeper,), daemon=True).start()
+
+    def _end_with(self, service_actor: Any) -> None:
+        with suppress(ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):
+            while True:
+                with suppress(ray.exceptions.ActorUnavailableError):
+                    ray.get(service_actor.ping.options(max_task_retries=-1).remote())  # waits through a restart
+                time.sleep(CHECK_SECONDS)
+        self.stop()
+        os._exit(0)  # Ray's `exit_actor` works only inside a call
+
+    def starter(self) -> str:
+        return self._plan.starter
 
     def _launch(self) -> Service:
         ip = _own_ip()
@@ -149,18 +164,21 @@ class LedgerSupervisor:
         with self._placing:
             if self._endpoint is None or self._stopped:
                 return
-            wanted = self._wanted()
+            wanted, lives = self._wanted(), [self._lives[node] for node in self._stores]
+            dead = set(ray.wait(lives, num_returns=len(lives), timeout=0)[0])
+            kept = [node for node in wanted if node in self._stores and self._lives[node] not in dead]
+            self._stores, self._lives = ({node: known[node] for node in kept} for known in (self._stores, self._lives))
             new = [node for node in wanted if node not in self._stores]
-            self._stores = {node: actor for node, actor in self._stores.items() if node in wanted}
             for node in new:
-                self._stores[node] = on_node(StoreSupervisor, node).remote(self._plan, self._endpoint, insist)
+                store = on_node(StoreSupervisor, node, max_concurrency=2).remote(self._plan, self._endpoint, insist)
+                self._stores[node], self._lives[node] = store, store.live.remote()
         for call in [] if insist else [self._stores[node].problem.remote() for node in new]:
             with suppress(ray.exceptions.RayError):  # the node has gone meanwhile
                 if (problem := ray.get(call)) is not None:
                     raise problem
 
     def _follow_nodes(self, keeper: Keeper) -> None:
-        while not keeper.ended.wait(NODE_CHECK_SECONDS):
+        while not keeper.ended.wait(2 * CHECK_SECONDS):
             try:
                 self._place(insist=True)
             except Exception as error:  # Ray's own control plane may be restarting
@@ -168,7 +186,6 @@ class LedgerSupervisor:
         self._stop_stores()
 
     def endpoint(self) -> Endpoint | Error | None:
-        """None once closed. Errors are returned, since Ray would wrap one that is raised."""
         if self._stopped:
             return None
         if self._problem is not None:

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace import cluster
 from headrace.cluster.finding import DEFAULT_NAME, STOP_SECONDS
-from headrace.compat.transfer_queue import config
+from headrace.compat.transfer_queue import config, mixed_jobs
 from headrace.compat.transfer_queue.address import Rules, ServerInfo
 from headrace.compat.transfer_queue.client import TransferQueueClient
 from headrace.compat.transfer_queue.errors import RequestError
@@ -69,7 +69,10 @@ class _Controller:
         return self._outcome
 
     def get_config(self) -> Any:
-        return None if isinstance(self._outcome, Error) else config.completed(self._conf, self._outcome)
+        """The original's `init` calls this too, and is then told that the job mixes the two."""
+        if isinstance(self._outcome, Error):
+            return None
+        return mixed_jobs.OnlyForTheDropIn(config.completed(self._conf, self._outcome))
 
     def _client(self) -> TransferQueueClient:
         client = TransferQueueClient(NAME, self.get_zmq_server_info())
@@ -85,6 +88,17 @@ class _Controller:
     def stop(self) -> None:
         if self._service is not None and self._service.created:
             self._service.close()
+
+
+class _Forwarder:
+    """Has the controller's name in the job's own namespace, where releases before 0.1.8 look for it."""
+
+    def outcome(self) -> None:
+        """Marks this actor as ours."""
+
+    def get_config(self) -> Any:
+        conf = ray.get(ray.get_actor(NAME, namespace=NAMESPACE).get_config.remote())
+        return conf and mixed_jobs.OnlyForTheDropIn(conf)
 
 
 class _StorageUnit:
@@ -114,12 +128,25 @@ def process_zmq_server_info(handlers: Any) -> Any:
     return ray.get(handlers.get_zmq_server_info.remote())
 
 
+def _named(namespace: str | None) -> Any:
+    """The actor that has the controller's name there, which must be ours."""
+    try:
+        actor = ray.get_actor(NAME, namespace=namespace)
+    except ValueError:
+        return None
+    if not hasattr(actor, "outcome"):
+        raise mixed_jobs.started_by_the_original()
+    return actor
+
+
 def find() -> Running | None:
     """Waits for a start in progress. Ray ends that wait if the starter dies, since the actor dies with it."""
+    _named(None)  # where an original before 0.1.8 would have its controller
+    if (actor := _named(NAMESPACE)) is None:
+        return None
     try:
-        actor = ray.get_actor(NAME, namespace=NAMESPACE)
         outcome = ray.get(actor.outcome.remote())
-    except (ValueError, RayActorError):
+    except RayActorError:
         return None
     return Running(outcome, actor) if isinstance(outcome, ServerInfo) else None
 
@@ -127,7 +154,8 @@ def find() -> Running | None:
 def start(plain: dict[str, Any]) -> tuple[Running, Any]:
     """With the merged config if this call won the race to start the service, else with None."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    named = TransferQueueController.options(name=NAME, namespace=NAMESPACE, scheduling_strategy=here)
+    options = {"name": NAME, "num_cpus": 0, "scheduling_strategy": here}
+    named = TransferQueueController.options(namespace=NAMESPACE, **options)
     deadline = time.monotonic() + START_SECONDS
     while True:
         try:
@@ -140,17 +168,21 @@ def start(plain: dict[str, Any]) -> tuple[Running, Any]:
                 raise RequestError(f"cannot start the actor {NAME}: {taken}") from None
             time.sleep(0.05)  # Ray has no way to wait for a name to come free
     try:
+        forwarder = ray.remote(_Forwarder).options(get_if_exists=True, **options).remote()
+        _named(None)
         outcome = ray.get(actor.outcome.remote())
         if isinstance(outcome, Error):
             raise outcome
     except BaseException:
         ray.kill(actor)
         raise
-    return Running(outcome, actor, partial(_stop, actor)), config.completed(plain, outcome)
+    return Running(outcome, actor, partial(_stop, actor, forwarder)), config.completed(plain, outcome)
 
 
-def _stop(actor: Any) -> None:
+def _stop(actor: Any, forwarder: Any) -> None:
     if ray.is_initialized():
         with suppress(RayError, ValueError):  # it may have been killed, or belong to a Ray session that is over
             ray.get(actor.stop.remote(), timeout=STOP_SECONDS)
             ray.kill(actor)
+        with suppress(RayError, ValueError):
+            ray.kill(forwarder)

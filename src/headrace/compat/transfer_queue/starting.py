@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from headrace import __version__
 from headrace.client.drivers import run
 from headrace.client.launch import serve
 from headrace.client.session import Session
 from headrace.cluster.finding import running_ray
-from headrace.compat.transfer_queue import config
+from headrace.compat.transfer_queue import config, releases
 from headrace.compat.transfer_queue.address import Rules, ServerInfo
+from headrace.compat.transfer_queue.logs import get_logger
 from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.settings import ADDRESS_VARIABLE, join_address, split_address
 
@@ -56,6 +58,17 @@ def find() -> Running | None:
 
 def find_or_start(conf: Any) -> tuple[Running, Any]:
     """With the merged config if this call is the one that decided it, else with None."""
+    release = releases.followed()
+    running, merged = _find_or_start(conf)
+    if merged is not None:
+        # A job that has the original also succeeds, so this line is how a user knows that the switch took.
+        get_logger("headrace.transfer_queue", "INFO").info(
+            "Headrace %s serves TransferQueue %s's API at %s", __version__, release.version, running.info.address
+        )
+    return running, merged
+
+
+def _find_or_start(conf: Any) -> tuple[Running, Any]:
     joins = bool(os.environ.get(ADDRESS_VARIABLE))
     if (running := _embedded() if joins else find()) is not None:
         return running, None
