@@ -164,3 +164,35 @@ def test_a_checkpoint_of_the_drop_in_exports(cli, tmp_path):
         tq.close()
     cli("export", "p", "--checkpoint", tmp_path / "saved", "-o", tmp_path / "out.parquet")
     assert pq.read_table(tmp_path / "out.parquet")["text"].to_pylist() == ["yes"]
+
+
+@pytest.fixture
+def alone(cli, serve, monkeypatch):
+    """A client of a service that has no other test's partitions, and that `cli` uses."""
+    with headrace.connect(serve().address) as client:
+        monkeypatch.setenv("HEADRACE_ADDRESS", client.address)
+        yield client
+
+
+def test_any_partition_name_gets_a_file_of_its_own(cli, alone, tmp_path):
+    names = ["train", "../a b", "训练" * 14, "训练" * 14 + "二", "训" * 1024, "训" * 1023 + "/", "x" * 247, "x" * 248]
+    for number, name in enumerate(names):
+        alone.partition(name).put({"n": [number]})
+    for _ in range(2):  # the second export replaces the first
+        cli("export", "-o", tmp_path / "all")
+    tables = {path.name: pq.read_table(path) for path in (tmp_path / "all").iterdir()}
+    found = {table.schema.metadata[b"partition"].decode(): table["n"].to_pylist() for table in tables.values()}
+    assert found == {name: [number] for number, name in enumerate(names)}
+    assert {"train.parquet", "..%2Fa%20b.parquet", "x" * 247 + ".parquet"} < tables.keys()
+    assert sum(name.startswith("训练" * 14) for name in tables) == 2
+
+
+@pytest.mark.parametrize("is_parquet", [False, True])
+def test_a_users_file_in_the_folder_is_not_replaced(cli, alone, tmp_path, is_parquet):
+    for name in ("first", "train"):
+        alone.partition(name).put({"n": [0]})
+    own = tmp_path / "train.parquet"
+    pq.write_table(pa.table({"prompt": ["mine"]}), own) if is_parquet else own.write_text("mine")
+    before = own.read_bytes()
+    assert "is not an export of `train`" in cli("export", "-o", tmp_path, code=1).err
+    assert (list(tmp_path.iterdir()), own.read_bytes()) == ([own], before)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import hashlib
+import os
+import re
+import sys
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -67,6 +71,33 @@ def export(
 def _in_folder(folder: Path, partitions: list[str]) -> dict[str, Path]:
     try:
         folder.expanduser().mkdir(parents=True, exist_ok=True)
+        limit = os.pathconf(folder.expanduser(), "PC_NAME_MAX")
     except OSError as error:
         raise InvalidArgument(f"cannot make the folder {folder}: {error.strerror}") from None
-    return {name: folder / f"{quote(name, safe='')}.parquet" for name in partitions}
+    files = {name: folder / _file_name(name, limit) for name in partitions}
+    for name, path in files.items():
+        # The user named only the folder, and may well keep a train.parquet of their own in it.
+        if os.path.lexists(path.expanduser()) and not _is_export(path.expanduser(), name):
+            raise InvalidArgument(f"{path} exists and is not an export of `{name}`; move it, or choose another folder")
+    return files
+
+
+def _file_name(partition: str, limit: int) -> str:
+    """A name that is too long is cut, and ends with a hash. `quote` leaves no `+`, so the two kinds never clash."""
+    if len(name := f"{quote(partition, safe='')}.parquet") <= limit:
+        return name
+    ending = f"+{hashlib.sha256(partition.encode()).hexdigest()[:16]}.parquet"
+    encoding = sys.getfilesystemencoding()
+    start = re.sub(r"[^\w-]", "_", partition).encode(encoding, "ignore")[: limit - len(ending)]
+    return start.decode(encoding, "ignore") + ending
+
+
+def _is_export(path: Path, partition: str) -> bool:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with suppress(OSError, pa.ArrowException):
+        if path.is_file():
+            schema = pq.read_schema(path)
+            return (schema.metadata or {}).get(b"partition") == partition.encode() and schema.names[0].endswith("_id")
+    return False

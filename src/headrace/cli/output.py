@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +15,7 @@ from headrace.errors import Error, InvalidArgument
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """The file appears whole, or what was there stays."""
     target = path.expanduser().resolve()
-    draft = target.parent / f".headrace-{os.getpid()}.tmp"
+    draft = target.parent / f".headrace-{secrets.token_hex(8)}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise InvalidArgument(f"cannot write {path}: it is not a regular file")
