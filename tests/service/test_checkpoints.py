@@ -158,6 +158,26 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(client, serve, tmp_path)
         assert contents(other.partition("train")) == [7]
 
 
+def test_a_load_is_held_to_max_rows(client, serve, tmp_path):
+    client.partition("first").put(rows([0]))
+    client.partition("train").put(rows([1, 2]))
+    client.save(tmp_path / "three")
+    client.partition("train").put(rows([3]))
+    client.save(tmp_path / "four")
+    service = serve(max_rows=3, state_dir=tmp_path / "state")
+    with headrace.connect(service.address) as other:
+        train = other.partition("train")
+        train.put(rows([7]))
+        before = memory_in_use(other)
+        with pytest.raises(headrace.OutOfSpace, match="4 rows, and max_rows is 3"):
+            other.load(tmp_path / "four")
+        assert (contents(train), memory_in_use(other)) == ([7], before)
+        other.load(tmp_path / "three")  # the row that it replaces does not count
+        kill(service)
+        serve(max_rows=1, state_dir=tmp_path / "state")  # what is in already stays
+        assert contents(train) == [1, 2]
+
+
 @pytest.mark.parametrize("name", ["manifest.json", "rows.msgpack", "data-00002.bin"])
 @pytest.mark.parametrize("harm", ["flipped", "cut", "missing"])
 def test_damage_is_refused_by_name_with_live_state_untouched(client, tmp_path, name, harm):

@@ -127,6 +127,7 @@ class Ledger:
     def _load(self, command: commands.Load) -> Done:
         for pack in command.packs:
             checks.check_write(self.state, None, pack, 0)
+        self._room.require_rows_fit(command.image)
         fact = facts.Loaded(command.image, command.packs)
         self.replay(fact)
         self.state.recorded.append(fact)

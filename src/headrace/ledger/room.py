@@ -6,7 +6,8 @@ from collections import Counter
 
 from headrace.errors import OutOfSpace, Sealed
 from headrace.ledger.partition import Partition
-from headrace.ledger.records import Caller
+from headrace.ledger.records import SET_ASIDE, Caller
+from headrace.ledger.restoring import decode
 from headrace.ledger.state import State
 from headrace.protocol.commands import Admit
 from headrace.settings import format_bytes
@@ -49,6 +50,13 @@ class Room:
 
     def holds_back(self, partition: Partition | None, rows: int, groups: list[int | str] | None, repeat: int) -> bool:
         return self._row_obstacle(partition, rows) is not None and not _joining(partition, rows, groups, repeat)
+
+    def require_rows_fit(self, checkpoint: bytes) -> None:
+        """A load replaces every row, so only its own count."""
+        if self._max_rows is not None:
+            rows = sum(row.state <= SET_ASIDE for each in decode(checkpoint).partitions for row in each.rows)
+            if rows > self._max_rows:
+                raise OutOfSpace(f"the checkpoint has {rows} rows, and max_rows is {self._max_rows}; raise max_rows")
 
     def _row_obstacle(self, partition: Partition | None, rows: int) -> str | None:
         if self._max_rows is not None:
