@@ -272,6 +272,13 @@ def test_a_plain_dataloader_works_without_workers_and_is_refused_with_them(parti
     assert seen(DataLoader(dataset, batch_size=None)) == list(range(6))
 
 
+def test_a_plain_dataloader_that_gathers_items_is_refused_before_it_takes_a_row(partition):
+    dataset = StreamingDataset(fill(partition, 6), "t", "x", 2)
+    with pytest.raises(headrace.InvalidArgument, match="batch_size=None"):
+        next(iter(DataLoader(dataset, batch_size=2, collate_fn=list)))
+    assert seen(DataLoader(dataset, batch_size=1, collate_fn=lambda items: items[0])) == list(range(6))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @either_way
 def test_pinned_memory(partition, workers):

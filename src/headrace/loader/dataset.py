@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -62,6 +64,11 @@ class StreamingDataset(IterableDataset[Batch]):
             raise InvalidArgument(
                 "a plain DataLoader's workers would finish rows before the loop has used them: "
                 "use headrace.StreamingDataLoader(dataset, num_workers=...)"
+            )
+        if _items_gathered(self) > 1:
+            raise InvalidArgument(
+                "a DataLoader that gathers several items would finish the earlier ones before the loop has used them: "
+                "give it batch_size=None, and give the dataset the number of rows in a batch"
             )
         return _Loop(self._feed(Preparer(self._collation(None)), depth=0))
 
@@ -176,6 +183,14 @@ class _Loop:
 
     def __next__(self) -> Any:
         return next(self._feed)
+
+
+def _items_gathered(dataset: StreamingDataset) -> int:
+    """The `batch_size` of the DataLoader that is starting on the dataset. PyTorch does not pass it on."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is DataLoader.__iter__.__code__ and frame.f_locals["self"].dataset is dataset:
+            return int(frame.f_locals["self"].batch_size or 1)
+    return 1
 
 
 def _require_partition(partition: object) -> Partition:
