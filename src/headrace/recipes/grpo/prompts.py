@@ -1,6 +1,5 @@
 """Reads a prompts file: one prompt per line, or JSON Lines with a `prompt` member."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -8,13 +7,6 @@ from typing import NamedTuple
 
 from headrace.errors import InvalidArgument
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # Not `splitlines`, which also breaks at characters that a JSON string may hold.
 _LINE_BREAK = re.compile(r"\r*\n|\r")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
@@ -22,6 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _EDGES = re.compile(r"^[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b\x1a])[\s\ufeff\u200b\x1a]+$")
 # Meant as JSON, valid or not, unlike "{name} walked in" or "[Spoilers] The film".
 _RECORD = re.compile(r"""(\[\s*)?\{\s*(["'“][^"'”]*["'”]\s*:|prompt\s*:|$)|\[$|\[\s*".*"\s*\]$""")
+_SAVE_AGAIN = "save the file as plain text in UTF-8"
 _EXPECTED = 'each line must be one JSON object, like {"prompt": "The film was"}'
 
 
@@ -38,8 +31,11 @@ def read_prompts(path: Path | str) -> list[Line]:
     path = Path(path)
     lines = []
     for number, raw in enumerate(_LINE_BREAK.split(_read_text(path)), start=1):
-        if _CONTROL.search(raw):
-            raise InvalidArgument(f"{path}, line {number}: this is not text; save the file as plain text in UTF-8")
+        if control := _CONTROL.search(raw):
+            raise InvalidArgument(
+                f"{path}, line {number}: this is not text, since it has the control character U+{ord(control[0]):04X}. "
+                f"It may be a binary file, such as a spreadsheet, or UTF-16 without a byte-order mark; {_SAVE_AGAIN}"
+            )
         if text := _EDGES.sub("", raw):
             lines.append(Line(number, text))
     if not lines:
@@ -54,26 +50,16 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidArgument(f"cannot read the prompts file {path}: {error.strerror}") from error
-    encoding = _encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         # Old code pages cannot be told apart, and a wrong guess would train on garbled text.
-        number = len(_LINE_BREAK.split(data[: error.start].decode(encoding, errors="replace")))
+        number = len(_LINE_BREAK.split(error.object[: error.start].decode(error.encoding, errors="replace")))
         raise InvalidArgument(
-            f"{path}, line {number}: this is not {encoding.upper()} text; save the file as plain text in UTF-8"
+            f"{path}, line {number}: the byte 0x{error.object[error.start]:02X} is not valid {error.encoding.upper()}. "
+            "The file may be in an older encoding, such as Windows-1252 or GBK, or be binary or cut short; "
+            f"{_SAVE_AGAIN}"
         ) from error
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: spaces, line breaks and Latin letters put their zero bytes all on one side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if abs(even - odd) > len(data) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _prompt_member(text: str, where: str) -> str:
@@ -81,6 +67,8 @@ def _prompt_member(text: str, where: str) -> str:
         record = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
         raise InvalidArgument(f"{where}: invalid JSON at column {error.colno} ({error.msg}); {_EXPECTED}") from error
+    except (RecursionError, ValueError) as error:
+        raise InvalidArgument(f"{where}: the JSON is nested too deeply, or has a number that is too long") from error
     if not isinstance(record, dict):
         raise InvalidArgument(f"{where}: {_EXPECTED}")
     if "prompt" not in record:
