@@ -3,10 +3,13 @@
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+import torch
+import transfer_queue as tq
 
 import headrace
 from headrace.settings import MIB, MooncakeSettings
@@ -65,6 +68,34 @@ def test_a_full_mooncake_refuses_and_evicts_nothing(join):
     backend.delete(1)
     write(backend, 4, b"\4" * 8 * MIB)
     assert read(backend, 4, (7 * MIB, 1)) == [b"\4"]
+
+
+def test_a_growing_store_adds_segments_until_the_spare_memory_is_lent():
+    settings = MooncakeSettings(master=OWN, segment_bytes=16 * MIB, grow=True)
+    with own_master(OWN), closing(Mooncake(settings, 1, "127.0.0.1", MIB, spare=50 * MIB)) as backend:
+        for blob in range(1, 13):
+            write(backend, blob, bytes([blob]) * 4 * MIB)
+        with pytest.raises(headrace.OutOfSpace, match="no more memory"):
+            write(backend, 13, bytes(4 * MIB))
+        assert [read(backend, blob, (MIB, 1)) for blob in range(1, 13)] == [[bytes([blob])] for blob in range(1, 13)]
+
+
+def test_the_drop_in_holds_what_the_segments_of_six_clients_would():
+    """That is six times one segment, and also more than the store's own budget."""
+    block = {"master_server_address": OWN, "global_segment_size": 16 * MIB, "local_buffer_size": 32 * MIB}
+    backend = {"storage_backend": "MooncakeStore", "MooncakeStore": block, "Headrace": {"capacity_bytes": 16 * MIB}}
+    tq.init({"backend": backend})
+
+    def put(number):
+        tq.kv_put(str(number), "train", {"x": torch.full((MIB,), float(number))})
+
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(put, range(24)))
+        for number in range(24):
+            assert tq.kv_batch_get([str(number)], "train")["x"][0].unique().tolist() == [number]
+    finally:
+        tq.close()
 
 
 def master_of(service):

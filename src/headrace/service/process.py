@@ -29,7 +29,7 @@ from headrace.service.node import StoreNode
 from headrace.service.peer import dial
 from headrace.service.repair import Repairs
 from headrace.service.server import Server, now
-from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, split_address
+from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, memory_limit, split_address
 from headrace.store.backend import Backend
 from headrace.store.blobs import Store
 from headrace.store.disk import Disk, ScratchDisk
@@ -108,7 +108,8 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
     except OSError as error:
         raise InvalidArgument(f"cannot use {settings.state_dir or settings.spill_dir}: {error.strerror}") from None
     if settings.mooncake is not None:
-        backend = Mooncake(settings.mooncake, identity.service, split_address(address)[0], ceiling)
+        spare = memory_limit() - capacity
+        backend = Mooncake(settings.mooncake, identity.service, split_address(address)[0], ceiling, spare)
     if backend is not None:
         cleanup.callback(backend.close)
     status = StoreStatus(
@@ -116,7 +117,7 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
         address=address,
         capacity_bytes=capacity,
         ceiling_bytes=ceiling,
-        spills=settings.spill_dir is not None,
+        spills=settings.spill_dir is not None or (settings.mooncake is not None and settings.mooncake.grow),
         durable=settings.state_dir is not None,
         shared=settings.mooncake is not None,
         node=settings.node,
