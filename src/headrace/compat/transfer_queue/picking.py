@@ -69,12 +69,10 @@ def fetch(
         if take.batch_size is None:
             raise InvalidArgument("get_meta needs a batch_size or a token_budget")
         require_positive(batch_size=take.batch_size)
-    else:
-        take.batch_size = None
     if rules.picks == "user" or token_budget is not None:
         _ask_sampler(take, rules, config if token_budget is None else {**config, "token_budget": token_budget})
     elif rules.picks != "sequential" and not _ask_ledger(take, rules, config):
-        return _nothing(rules, take)
+        return _nothing(rules, take, token_budget)
     taken = None
     at_once = take.sampler is None and take.ranks is None
     if at_once:
@@ -87,7 +85,7 @@ def fetch(
             if token_budget is None:
                 raise
     if taken is None:
-        return _nothing(rules, take)
+        return _nothing(rules, take, token_budget)
     granted = taken[0]
     try:
         meta = yield from _meta(session, take, granted)
@@ -99,7 +97,7 @@ def fetch(
         finish = commands.Commit(partition=take.partition, lease=granted.lease, rows=granted.rows, implicit=True)
         finish.instance = granted.instance
         run(session.call(finish, Done))
-    return meta if meta or meta.extra_info else _nothing(rules, take)
+    return meta if meta or meta.extra_info else _nothing(rules, take, token_budget)
 
 
 def _give_back(session: Session, take: commands.Take, granted: Granted) -> None:
@@ -124,9 +122,9 @@ def _meta_of_rows(session: Session, take: commands.Take, granted: Granted, sampl
     return BatchMeta.empty() if table is None else meta_of(take.partition, table, take.fields)
 
 
-def _nothing(rules: Rules, take: commands.Take) -> BatchMeta:
+def _nothing(rules: Rules, take: commands.Take, token_budget: int | None) -> BatchMeta:
     """A fetch by tokens never raises for lack of rows: its callers ask again."""
-    if not rules.polling and take.batch_size is not None:
+    if not rules.polling and token_budget is None:
         raise RequestError(f"the sampler has no rows of `{take.partition}` for this call by `{take.task}`")
     return BatchMeta.empty()
 
