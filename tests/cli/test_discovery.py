@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -151,9 +152,10 @@ service.address, ray.get(worker.generate.remote())
 def test_a_real_ray_cluster_is_found_beside_another_service(host):
     pytest.importorskip("ray")
     serve_on(host)
-    address, _ = host(ON_RAY)
+    address, pid = host(ON_RAY)
     try:
         text = command(host, "status").stdout
     finally:
         host("nodes.close()")
     assert text.startswith(f"Headrace at {address}:") and "Partition rollouts: 1 row" in text
+    assert f"ray::AgentLoopWorker on {socket.gethostname()} pid {pid} " in text

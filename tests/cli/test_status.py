@@ -140,7 +140,7 @@ def test_top_in_a_terminal(start, client, name):
         while text.encode() not in screen:
             screen.extend(os.read(ours, 65536))
 
-    read_until("Bottleneck")
+    read_until("Headrace at")
     client.partition(f"[red]{name}\x1b[5m").put({"x": np.ones(3)})
     read_until(f"Partition [red]{name}\\x1b[5m: 3 rows")
     top.send_signal(signal.SIGINT)

@@ -13,7 +13,9 @@ from tests.support import eventually
 
 
 def records(path, phase="X"):
-    return [record for record in json.loads(path.read_text())["traceEvents"] if record["ph"] == phase]
+    """Without the calls, which test_keys.py covers."""
+    found = json.loads(path.read_text())["traceEvents"]
+    return [record for record in found if record["ph"] == phase and record.get("cat") != "call"]
 
 
 def test_work_and_waits_ended_or_not(cli, serve, background, tmp_path):

@@ -1,12 +1,11 @@
-import os
 import re
-import socket
 import time
 
 import numpy as np
 import pytest
 
 import headrace
+from headrace.client.naming import worker_name
 from tests.support import eventually
 
 
@@ -40,7 +39,7 @@ def test_a_missing_field_names_who_has_the_rows(explained, client, name):
     train.take("reward", "ids", 56, numpy=True).commit({"reward": np.ones(56)})
     start, worker = (
         "update waits for 64 rows and 56 are ready; 8 lack `reward`",
-        f"{socket.gethostname()} pid {os.getpid()}",
+        worker_name(),
     )
     assert explained(train, "update", "reward", 64) == f"{start}; `reward` has no worker"
     held = [train.take("reward", "ids", 3, numpy=True)]

@@ -67,7 +67,10 @@ def measure(status: ServiceStatus, events: Sequence[Event], ongoing: Sequence[Ev
     clock = _Clock(spans([*recent, *ongoing]), start)
     for name, workers in clock.workers.items():
         stages[name].workers, stages[name].busy = workers, clock.busy[name] / (clock.seconds or 1)
-    return Activity(seconds=seconds, stages=dict(stages), rows_per_second=rates, bottleneck=_judge(stages, clock))
+    bottleneck = _judge(stages, clock)
+    if not stages and not clock.going_on and any(partition.rows for partition in status.partitions.values()):
+        bottleneck = Bottleneck(None, "no caller uses tasks")
+    return Activity(seconds=seconds, stages=dict(stages), rows_per_second=rates, bottleneck=bottleneck)
 
 
 def _judge(stages: dict[str, Stage], clock: _Clock) -> Bottleneck:

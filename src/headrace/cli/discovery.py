@@ -15,7 +15,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from headrace.cli.text import duration, many, tell
+from headrace.cli.text import many, tell
 from headrace.client.channel import Broken, Channel
 from headrace.client.drivers import run
 from headrace.client.session import Options, Session, expect
@@ -23,7 +23,7 @@ from headrace.errors import Error, InvalidArgument
 from headrace.protocol import commands, handshake
 from headrace.protocol.handshake import Hello, Welcome
 from headrace.protocol.replies import Report
-from headrace.settings import ADDRESS_VARIABLE, join_address
+from headrace.settings import ADDRESS_VARIABLE, format_duration, join_address
 
 ANSWER_SECONDS = 3.0
 THREADS = 16  # so that processes which do not answer are waited for together
@@ -113,4 +113,7 @@ def _describe(found: Found) -> tuple[bool, str]:
             return False, f"{found.address} ({error})"
     on_ray = any(store.node for store in status.stores)
     rows = many(sum(partition.rows for partition in status.partitions.values()), "row")
-    return on_ray, f"{found.address} ({'on Ray, ' if on_ray else ''}up {duration(status.uptime_seconds)}, {rows})"
+    return (
+        on_ray,
+        f"{found.address} ({'on Ray, ' if on_ray else ''}up {format_duration(status.uptime_seconds)}, {rows})",
+    )

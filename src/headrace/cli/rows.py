@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from headrace.cli.observer import Address, Observer, SecretFile
-from headrace.cli.text import duration, plain, table
+from headrace.cli.text import plain, table
 from headrace.errors import NotFound, StaleHandle
 from headrace.protocol import commands
 from headrace.protocol.cells import ARRAY, TENSOR, VARIES, Cells
 from headrace.protocol.replies import Events, Report, Table, Texts
 from headrace.protocol.status import Event
-from headrace.settings import MIB, format_bytes
+from headrace.settings import MIB, format_bytes, format_duration
 
 PREVIEW_BYTES = 4 * MIB  # a larger cell is not fetched
 MAX_ID_DIGITS = 18
@@ -27,19 +27,22 @@ PartitionName = Annotated[str, typer.Argument(metavar="PARTITION", help="The par
 
 def why(
     partition: PartitionName,
-    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Default: each of its tasks.")] = None,
+    task: Annotated[
+        str | None, typer.Argument(metavar="[TASK_OR_KEY]", help="Default: each of its tasks, or else its stuck keys.")
+    ] = None,
     address: Address = None,
     secret_file: SecretFile = None,
 ) -> None:
-    """Say in plain words what a task is waiting for."""
+    """Say in plain words what a task is waiting for, or which keys are stuck."""
     with Observer(address, secret_file) as observer:
         if task is None:
             _require_partition(observer, partition)
-            found = observer.look(commands.Status(partition=partition), Report).status.partitions
-            texts = [each.why for known in found.values() for each in known.tasks.values()]
+            report = observer.look(commands.Status(partition=partition, contents=True), Report)
+            texts = [each.why for known in report.status.partitions.values() for each in known.tasks.values()]
+            texts += [text for contents in report.contents.values() for text in contents.why]
         else:
             texts = observer.look(commands.Why(partition=partition, task=task), Texts).values
-    print("\n".join(map(plain, texts or [f"no task has asked for rows of `{partition}`"])))
+    print("\n".join(map(plain, texts or [f"no task has asked for rows of `{partition}`, and it holds no keys"])))
 
 
 def show(
@@ -151,7 +154,7 @@ def _preview(value: Any, full: bool) -> str:
 def _event(event: Event) -> tuple[str, str]:
     text = f"{event.what}: {event.detail}" if event.detail else event.what
     if event.task:
-        text += f", {event.task}" + (f" on {event.worker}" if event.worker else "")
+        text += f", {event.task}" + (f" by {event.worker}" if event.worker else "")
     if event.began is not None:
-        text += f", after {duration(event.time - event.began)}"
+        text += f", after {format_duration(event.time - event.began)}"
     return time.strftime("%H:%M:%S", time.localtime(event.time)) + f".{int(event.time % 1 * 1000):03}", text

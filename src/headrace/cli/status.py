@@ -6,19 +6,21 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 import typer
 
 from headrace.cli.activity import Activity, measure
+from headrace.cli.callers import Traffic, describe_calls, measure_calls
+from headrace.cli.contents import describe_contents
 from headrace.cli.observer import Address, Observer, SecretFile
-from headrace.cli.text import duration, many, plain, table
+from headrace.cli.text import many, plain, rate, table
 from headrace.errors import InvalidArgument
 from headrace.protocol import commands
-from headrace.protocol.replies import Events, Report
-from headrace.protocol.status import Event, PartitionStatus, ServiceStatus, StoreStatus
-from headrace.settings import format_bytes
+from headrace.protocol.replies import CallList, Events, Report
+from headrace.protocol.status import Call, Contents, Event, PartitionStatus, ServiceStatus, StoreStatus
+from headrace.settings import format_bytes, format_duration
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -45,16 +47,18 @@ def status(
     """Show partitions, tasks, stores and the bottleneck.
 
     A task's rows are waiting (not ready for its latest take), ready, leased or finished.
+    Where there are no tasks, it shows tags, fields and callers.
     """
     with Observer(address, secret_file) as observer:
-        report, activity = _Reader(observer, window).read()
+        seen = _Reader(observer, window).read()
     if as_json:
         import json  # its escapes leave nothing that a terminal would act on
 
-        record: dict[str, Any] = {**msgspec.to_builtins(report), "activity": msgspec.to_builtins(activity)}
+        record: dict[str, Any] = msgspec.to_builtins(seen._asdict())
+        record = record.pop("report") | record
         print(json.dumps(record, indent=2).replace("\x7f", "\\u007f"))
     else:
-        print("\n".join(_describe(observer.options.address, report, activity)))
+        print("\n".join(_describe(observer.options.address, seen)))
 
 
 def top(
@@ -73,7 +77,7 @@ def top(
         reader, console = _Reader(observer, window), Console()
         with Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
-                live.update(_fit(_describe(observer.options.address, *reader.read()), console), refresh=True)
+                live.update(_fit(_describe(observer.options.address, reader.read()), console), refresh=True)
                 time.sleep(interval)
 
 
@@ -93,55 +97,72 @@ def _fit(lines: list[str], console: Console) -> Text:
     return Text("\n", no_wrap=True, overflow="ellipsis").join(screen)
 
 
+class _Seen(NamedTuple):
+    report: ServiceStatus
+    activity: Activity
+    contents: dict[str, Contents]
+    traffic: Traffic
+
+
 class _Reader:
-    """Asks only for the events that it has not seen."""
+    """Asks only for the events and calls that it has not seen."""
 
     def __init__(self, observer: Observer, window: float) -> None:
         self._observer, self._window = observer, window
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self._end = 0
+        self._calls: deque[Call] = deque(maxlen=MAX_EVENTS)
+        self._end = self._calls_end = 0
 
-    def read(self) -> tuple[ServiceStatus, Activity]:
+    def read(self) -> _Seen:
         history = self._observer.look(commands.History(after=self._end, ids=False, ongoing=True), Events)
-        report = self._observer.look(commands.Status(), Report).status
+        log = self._observer.look(commands.Calls(after=self._calls_end), CallList)
+        reply = self._observer.look(commands.Status(contents=True), Report)
+        report = reply.status
         report.clients -= 1  # this one
         if history.missed or history.end < self._end:
             self._events.clear()
         self._events.extend(history.events)
         self._end = history.end
-        return report, measure(report, self._events, history.ongoing, self._window)
+        activity = measure(report, self._events, history.ongoing, self._window)
+        return _Seen(report, activity, reply.contents, self._traffic(log, report.time))
+
+    def _traffic(self, log: CallList, now: float) -> Traffic:
+        if log.missed or log.end < self._calls_end:
+            self._calls.clear()
+        self._calls.extend(log.calls)
+        self._calls_end = log.end
+        start = max(now - self._window, self._calls[0].began if self._calls else 0.0)
+        return measure_calls(self._calls, log.latest, start, now)
 
 
-_HEADINGS = ("Headrace at ", "Bottleneck: ", "STAGE ", "STORE ", "Partition ")
+_HEADINGS = ("Headrace at ", "Bottleneck: ", "STAGE ", "CALLER, ", "STORE ", "Partition ")
 
 
-def _describe(address: str, report: ServiceStatus, activity: Activity) -> list[str]:
+def _describe(address: str, seen: _Seen) -> list[str]:
     """The whole first and the newest partition next, since `top` shows only what fits."""
-    facts = [f"up {duration(report.uptime_seconds)}", many(report.clients, "client")]
+    report, activity, contents, traffic = seen
+    facts = [f"up {format_duration(report.uptime_seconds)}", many(report.clients, "client")]
     facts.append(many(len(report.partitions), "partition"))
     if report.waiting_puts:
         facts.append(f"{many(report.waiting_puts, 'put')} waiting for room")
     task, reason = activity.bottleneck.task, activity.bottleneck.reason
-    lines = [
-        plain(f"Headrace at {address}: {', '.join(facts)}"),
-        plain(f"Bottleneck: {'no stage' if task is None else task}; {reason}"),
-    ]
+    lines = [plain(f"Headrace at {address}: {', '.join(facts)}")]
+    if activity.stages or not (contents or traffic.callers):
+        lines.append(plain(f"Bottleneck: {'no stage' if task is None else task}; {reason}"))
     if activity.stages:
         rows = [
-            (name, s.workers, f"{s.to_do:,}", _rate(s.rows_per_second), f"{s.busy:.0%}" if s.workers else "-")
+            (name, s.workers, f"{s.to_do:,}", rate(s.rows_per_second), f"{s.busy:.0%}" if s.workers else "-")
             for name, s in activity.stages.items()
         ]
-        heading = ("STAGE", "WORKERS", "TO DO", "ROWS/S", f"BUSY, LAST {duration(activity.seconds)}")
+        heading = ("STAGE", "WORKERS", "TO DO", "ROWS/S", f"BUSY, LAST {format_duration(activity.seconds)}")
         lines += ["", *table([heading, *rows], "<>>>>")]
+    if traffic.callers and (contents or not activity.stages):
+        lines += ["", *describe_calls(traffic)]
     heading = ("STORE", "MEMORY", "BUDGET", "SPILLED", "")
     lines += ["", *table([heading, *map(_store, report.stores)], "<>>><")] if report.stores else ["", "No store is up."]
     for partition in reversed(report.partitions.values()):
-        lines += ["", *_partition(partition, activity)]
+        lines += ["", *_partition(partition, activity, contents.get(partition.name))]
     return lines
-
-
-def _rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 or not rate else f"{rate:.1f}" if rate >= 1 else f"{rate:.2f}"
 
 
 def _store(store: StoreStatus) -> tuple[str, ...]:
@@ -150,17 +171,18 @@ def _store(store: StoreStatus) -> tuple[str, ...]:
     return store.address, format_bytes(store.memory_bytes), format_bytes(store.capacity_bytes), spilled, note
 
 
-def _partition(partition: PartitionStatus, activity: Activity) -> list[str]:
+def _partition(partition: PartitionStatus, activity: Activity, contents: Contents | None) -> list[str]:
     rates = activity.rows_per_second[partition.name]
-    facts = [many(partition.rows, "row"), format_bytes(partition.nbytes), f"{_rate(rates.put)} put/s"]
-    facts += [f"version {partition.version}", "sealed" if partition.sealed else "not sealed"]
-    lines = []
+    facts = [many(partition.rows, "row"), format_bytes(partition.nbytes), f"{rate(rates.put)} put/s"]
+    if partition.tasks or partition.version or partition.sealed:
+        facts += [f"version {partition.version}", "sealed" if partition.sealed else "not sealed"]
+    lines = describe_contents(partition, contents) if contents else []
     if partition.tasks:
         rows = [
             (
                 name,
                 *(f"{count:,}" for count in (task.waiting, task.ready, task.leased, task.finished)),
-                _rate(rates.finished.get(name, 0.0)),
+                rate(rates.finished.get(name, 0.0)),
                 task.max_staleness_seen,
             )
             for name, task in partition.tasks.items()
@@ -175,4 +197,4 @@ def _partition(partition: PartitionStatus, activity: Activity) -> list[str]:
     if partition.set_aside:
         lines.append(f"set aside after too many tries: {many(len(partition.set_aside), 'row')}")
     lines += [task.why for task in partition.tasks.values() if task.waiters]
-    return [plain(f"Partition {partition.name}: {', '.join(facts)}"), *(f"  {plain(line)}" for line in lines)]
+    return [plain(f"Partition {partition.name}: {', '.join(facts)}"), *(f"  {plain(line)}".rstrip() for line in lines)]

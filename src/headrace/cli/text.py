@@ -21,11 +21,8 @@ def many(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{0 if per_second >= 100 or not per_second else 1 if per_second >= 1 else 2}f}"
 
 
 def _width(text: str) -> int:

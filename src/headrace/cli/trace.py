@@ -18,8 +18,8 @@ from headrace.cli.text import many, tell
 from headrace.client.timeline import Span, spans
 from headrace.errors import Unavailable
 from headrace.protocol import commands
-from headrace.protocol.replies import Events
-from headrace.protocol.status import Event
+from headrace.protocol.replies import CallList, Events
+from headrace.protocol.status import Call, Event
 
 READ_SECONDS = 0.25  # between reads of the history
 _LEDGER = 1  # its process id in the trace; 0 would be the idle task
@@ -37,7 +37,7 @@ def trace(
     address: Address = None,
     secret_file: SecretFile = None,
 ) -> None:
-    """Save a timeline of each worker's work and waits.
+    """Save a timeline of each worker's work, waits and calls.
 
     Open the file at ui.perfetto.dev. The service remembers only its latest events, so record a long run with --follow.
     """
@@ -45,25 +45,29 @@ def trace(
     stop, deadline, recording = threading.Event(), time.monotonic() + length, length > 0
     with Observer(address, secret_file) as observer, replacing(output) as file:
         history = observer.look(commands.History(ids=False, ongoing=True), Events)
+        log = observer.look(commands.Calls(), CallList)
         timeline, missed = _Timeline(file), 0
         timeline.add(history.events)
+        timeline.add_calls(log.calls)
         if recording:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
             tell("recording; Ctrl-C saves the file")
-        elif history.missed:
-            tell(f"the service has forgotten {many(history.missed, 'earlier event')}; --follow records a whole run")
+        elif forgotten := history.missed + log.missed:
+            tell(f"the service has forgotten {many(forgotten, 'earlier event')}; --follow records a whole run")
         while recording:
             time.sleep(max(0, min(READ_SECONDS, deadline - time.monotonic())))
             # Decided before the read, so that the last one holds all that came before the end.
             recording = not stop.is_set() and time.monotonic() < deadline
             try:
                 history = observer.look(commands.History(after=history.end, ids=False, ongoing=True), Events)
+                timeline.add(history.events)
+                log = observer.look(commands.Calls(after=log.end), CallList)
+                timeline.add_calls(log.calls)
             except Unavailable:
                 tell("the service has ended")
                 break
-            timeline.add(history.events)
-            missed += history.missed
+            missed += history.missed + log.missed
         timeline.add(history.ongoing)
         timeline.finish()
     if missed:
@@ -72,7 +76,7 @@ def trace(
 
 
 class _Timeline:
-    """Writes as it goes. A worker is a process, and its tasks are threads."""
+    """Writes as it goes. A worker is a process, and its tasks and its calls are threads."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.spans = file, 0
@@ -83,7 +87,10 @@ class _Timeline:
         file.write(msgspec.json.encode({"ph": "M", "name": "process_name", "pid": _LEDGER, "args": {"name": "ledger"}}))
 
     def add(self, events: list[Event]) -> None:
-        self._write(record for span in spans(events) for record in self._slice(span))
+        for span in spans(events):
+            args = {"partition": span.partition, "rows": span.rows, "outcome": span.outcome}
+            what = {"cat": span.kind, "name": span.task if span.kind == "work" else "wait", "args": args}
+            self._write(self._slice(span, span.task or "other waits", what))
         self._write(
             {
                 "ph": "i",
@@ -98,37 +105,39 @@ class _Timeline:
             if event.what in _MOMENTS
         )
 
+    def add_calls(self, calls: list[Call]) -> None:
+        for call in calls:
+            args = {
+                "partition": call.partition,
+                "rows": call.rows,
+                "bytes": call.nbytes,
+                "outcome": call.error or "done",
+            }
+            if call.key:
+                args["first key"] = call.key
+            self._write(self._slice(call, "calls", {"cat": "call", "name": call.kind, "args": args}))
+
     def finish(self) -> None:
         self._file.write(b"\n]}\n")
 
     def _write(self, records: Iterable[dict[str, Any]]) -> None:
         self._file.writelines(b",\n" + msgspec.json.encode(record) for record in records)
 
-    def _slice(self, span: Span) -> Iterable[dict[str, Any]]:
+    def _slice(self, span: Span | Call, name: str, what: dict[str, Any]) -> Iterable[dict[str, Any]]:
         if span.worker not in self.workers:
             pid = self.workers[span.worker] = _LEDGER + 1 + len(self.workers)
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": span.worker}}
         pid, began, ended = self.workers[span.worker], _microseconds(span.began), _microseconds(span.ended)
         # Perfetto discards slices that overlap on one thread, as those of a worker that prefetches would.
-        lanes = self._lanes.setdefault((span.worker, span.task), [])
+        lanes = self._lanes.setdefault((span.worker, name), [])
         lane = next((lane for lane in lanes if self._free_from[lane] <= began), None)
         if lane is None:
             lanes.append(lane := len(self._free_from))
             self._free_from.append(0)
-            name = span.task or "other waits"
             yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": _thread(lane), "args": {"name": name}}
         self._free_from[lane] = ended
         self.spans += 1
-        yield {
-            "ph": "X",
-            "cat": span.kind,
-            "name": span.task if span.kind == "work" else "wait",
-            "ts": began,
-            "dur": ended - began,
-            "pid": pid,
-            "tid": _thread(lane),
-            "args": {"partition": span.partition, "rows": span.rows, "outcome": span.outcome},
-        }
+        yield {"ph": "X", "ts": began, "dur": ended - began, "pid": pid, "tid": _thread(lane), **what}
 
 
 def _thread(lane: int) -> int:

@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 import secrets
-import socket
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ import msgspec
 from headrace.client.channel import Broken, Channel, Missed
 from headrace.client.drivers import Operation, Ready, run
 from headrace.client.link import Credentials, Link
+from headrace.client.naming import worker_name
 from headrace.errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from headrace.protocol import commands, handshake
 from headrace.protocol.handshake import Hello, Welcome
@@ -90,7 +90,7 @@ class Session:
     def _begin(self) -> None:
         """Also after a fork, where the child is a new client of the same service."""
         self.id = secrets.randbits(62) + 1
-        self._worker = f"{socket.gethostname()} pid {os.getpid()}"
+        self._worker = worker_name()
         self.ledger = Link(self.options.address, self.credentials, self._hello("caller"))
         self.welcome = Welcome(b"", 0)
         self.stores: dict[int, StoreStatus] = {}

@@ -13,6 +13,7 @@ from headrace.ledger import facts
 from headrace.ledger.feed import Feed
 from headrace.ledger.fields import Field, make_chunk
 from headrace.ledger.groups import Groups, groups_of, with_groups
+from headrace.ledger.moves import Moves
 from headrace.ledger.records import (
     DELETED,
     DROPPED,
@@ -64,6 +65,7 @@ class Partition:
         self.last_take = 1  # under a Ratio: the rows that its task last asked for at once
         self.changes = 0
         self.feed: Feed | None = None
+        self.moves = Moves(state.now)
         self.dropped: Tally[str] = Tally()
         self.dropped_groups: Tally[str] = Tally()
         self.lost: deque[int | str] = deque(maxlen=MAX_LOST_NAMES)
@@ -171,8 +173,9 @@ class Partition:
             done |= task.bit
             task.done_present += len(ids)
         origin = Origin(ready, new.version, fact.emitter is not None)
+        second = self.moves.second(self.state.now)
         rows = [
-            Row(row, key, tags, tags, origin, ready, done, new.version)
+            Row(row, key, tags, tags, origin, ready, done, new.version, None, PRESENT, 0, 0, 0, second)
             for row, key, tags in zip(ids, new.keys or repeat(None), new.tags or repeat(NO_TAGS))
         ]
         self.rows.update(zip(ids, rows))
@@ -244,8 +247,8 @@ class Partition:
 
     def tag(self, fact: facts.Tagged) -> None:
         rows = self.find(fact.rows)
-        for row, tags in zip(rows, fact.tags):
-            row.tags = tags if fact.replace or not row.tags else {**row.tags, **tags}
+        tags = [new if fact.replace or not row.tags else {**row.tags, **new} for row, new in zip(rows, fact.tags)]
+        self.moves.retag(rows, tags, self.state.now)
         self._announce(rows)
         self.refresh(rows)
 
@@ -256,6 +259,8 @@ class Partition:
                 view.refresh_group(group)
         if reason is not None:
             self._count_drop(rows, reason, len(failed_groups))
+        if self.keys:
+            self.moves.remove(rows, self.state.now)
         for row in rows:
             row.state = DELETED if reason is None else DROPPED
             del self.rows[row.id]
@@ -315,7 +320,7 @@ class Partition:
             self.groups.refund(group)
         for row in rows:
             self.erase([row], [field for field in self.written.values() if not row.origin.fields & field.bit])
-            row.tags, row.heirs = row.first_tags, 0
+            row.tags, row.heirs, row.tagged = row.first_tags, 0, self.moves.second(self.state.now)
             for task in self.tasks.values():
                 self.unhold(task, row.id)
         self._announce(rows)

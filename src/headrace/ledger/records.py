@@ -50,6 +50,7 @@ class Row(Struct, eq=False, gc=False):
     holds: int = 0  # leases and shares that keep its bytes readable, even after it is removed
     heirs: int = 0  # bits of the fields for which emitted rows stand in
     tries: int = 0
+    tagged: int = 0  # the second in which it was added, or its tags last changed; see `Moves`
 
     @property
     def label(self) -> str:

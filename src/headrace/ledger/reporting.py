@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 from headrace.errors import NotFound
-from headrace.ledger import explain
+from headrace.ledger import contents, explain
 from headrace.ledger.lookup import find_partition, find_rows, near
 from headrace.ledger.partition import MAX_LOST_NAMES, Partition
 from headrace.ledger.records import Task
@@ -27,7 +27,8 @@ def status(waits: Waits, command: commands.Status) -> Report:
             waiting_puts=len(waits.admits),
             partitions={name: _partition(waits, state.partitions[name], command.explain) for name in names},
             stores=list(state.blobs.stores.values()),
-        )
+        ),
+        contents.describe(state.partitions[name] for name in names) if command.contents else {},
     )
 
 
@@ -98,6 +99,10 @@ def why(waits: Waits, command: commands.Why) -> Texts:
             return Texts([waits.why(waiter)])
     partition = find_partition(waits.state, command.partition)
     task = partition.tasks.get(command.task)
+    if task is None and command.task in partition.keys:
+        return Texts([contents.why_key(partition, partition.keys[command.task])])
+    if task is None and partition.keys and not partition.tasks:
+        raise NotFound(f"there is no task or key `{command.task}` in `{partition.name}`")
     if task is None:
         raise NotFound(f"there is no task `{command.task}` in `{partition.name}`{near(command.task, partition.tasks)}")
     return Texts([_why(waits, partition, task)])

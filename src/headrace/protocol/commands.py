@@ -263,10 +263,11 @@ class Partitions(Command, kw_only=True):
 class Status(Command, kw_only=True):
     partition: Name | None = None
     explain: bool = True
+    contents: bool = False  # also look through the rows of partitions that have no tasks
 
 
 class Why(OnPartition, kw_only=True):
-    task: Name
+    task: Key  # or, if no task has this name, a row's key
 
 
 class History(Command, kw_only=True):
@@ -275,6 +276,10 @@ class History(Command, kw_only=True):
     after: Natural = 0  # the `end` of an earlier reply
     ids: bool = True  # else each event has only the count of its rows
     ongoing: bool = False
+
+
+class Calls(Command, kw_only=True):
+    after: Natural = 0  # the `end` of an earlier reply
 
 
 class Stores(Command, kw_only=True):
@@ -325,7 +330,7 @@ class Load(Command, kw_only=True):
 LedgerCommand = (
     Open | Put | Admit | Update | Take | GoOn | Commit | Release | Drop | Get | Segments | Describe | List | Count
     | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why
-    | History | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed
+    | History | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed | Calls
 )  # fmt: skip
 
 

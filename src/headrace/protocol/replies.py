@@ -9,7 +9,7 @@ from msgspec import Struct
 from headrace import errors
 from headrace.protocol.cells import Cells, Form
 from headrace.protocol.options import PartitionSettings
-from headrace.protocol.status import Event, ServiceStatus, StoreStatus
+from headrace.protocol.status import Call, Contents, Event, ServiceStatus, StoreStatus
 
 
 class Reply(Struct, tag=True, array_like=True):
@@ -141,6 +141,7 @@ class Watched(Reply):
 
 class Report(Reply):
     status: ServiceStatus
+    contents: dict[str, Contents] = {}  # by partition, if asked for
 
 
 class Events(Reply):
@@ -148,6 +149,13 @@ class Events(Reply):
     ongoing: list[Event] = []  # leases and waits that have not ended, as "holding" and "waiting"
     end: int = 0
     missed: int = 0  # events since `after` that the history no longer has
+
+
+class CallList(Reply):
+    calls: list[Call]
+    latest: list[Call]  # each connected client's last call of each kind, however old
+    end: int
+    missed: int
 
 
 class StoreList(Reply):
@@ -187,4 +195,5 @@ class Reserved(Reply):
 AnyReply = (
     Done | Failed | NoRoom | Gone | Waiting | Delivery | Plan | Granted | Ended | Table | Listing | Numbers | Texts
     | Opened | Watched | Report | Events | StoreList | Question | Answer | Saved | Reserved | Usage | Changes
+    | CallList
 )  # fmt: skip

@@ -79,3 +79,50 @@ class Event(Struct, array_like=True, gc=False):
     worker: str = ""
     detail: str = ""
     began: float | None = None  # of the work or wait that this event ends
+
+
+class Call(Struct, array_like=True, gc=False):
+    """One put, get, list or clear, from when it reached the ledger until it was answered."""
+
+    began: float
+    ended: float
+    kind: str
+    worker: str
+    partition: str  # empty for a list of all partitions
+    key: str = ""  # the start of the first key that it named
+    rows: int = 0
+    nbytes: int = 0
+    error: str = ""
+
+
+class TagValue(Struct):
+    value: bool | int | float | str | None
+    rows: int
+
+
+class TagSummary(Struct, kw_only=True):
+    rows: int  # that have the tag
+    distinct: int  # values
+    values: list[TagValue] = []  # the most common; without the numbers, if those are summarised
+    min: int | float | None = None
+    median: int | float | None = None
+    max: int | float | None = None
+
+
+class FieldSet(Struct):
+    fields: list[str]
+    rows: int  # that have these fields and no other
+
+
+class Contents(Struct, kw_only=True):
+    """What a partition with no tasks holds."""
+
+    sampled: int  # rows looked at; if that is not all, the rows of tags and field sets are estimates
+    tags: dict[str, TagSummary]
+    other_tags: int  # rarer ones that are left out
+    field_sets: list[FieldSet]
+    other_field_sets: int
+    field_bytes: dict[str, int]
+    stuck: int  # keys
+    stuck_seconds: dict[str, int]  # of the keys that have been stuck longest
+    why: list[str]

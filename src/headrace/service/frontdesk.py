@@ -33,6 +33,7 @@ class Visitor:
     hello: Hello
     call: int | None = None  # the one call that it may have open
     slot: int = 0
+    began: float = 0.0  # of the open call, if that is for the ledger
     open_sweeps: int = 0
     stalled_sweeps: int = 0
     metered: tuple[str, float] | None = None  # the open call's kind, and when it came

@@ -16,6 +16,7 @@ from headrace.protocol import commands, storage
 from headrace.protocol.commands import Write, writes_of
 from headrace.protocol.handshake import Hello
 from headrace.protocol.replies import Done, Failed, Granted, NoRoom, Plan, Reply
+from headrace.service import calls
 from headrace.service.connection import Connection
 from headrace.service.fleet import SWEEPS_PER_TIMEOUT, Fleet
 from headrace.service.frontdesk import FrontDesk, Visitor
@@ -47,6 +48,7 @@ class Server(FrontDesk):
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = float("inf")
         self._claims: set[asyncio.Task[None]] = set()
+        self._calls = calls.CallLog()
         self._stopped = False
         if node is not None:
             self.carry_out(ledger.store_joined(node.status(), node.inventory(), now()))
@@ -86,6 +88,7 @@ class Server(FrontDesk):
 
     def _end_session(self, session: int, how: str) -> None:
         del self._anchors[session]
+        self._calls.forget(session)
         for visitor in self._callers.pop(session, set()).copy():
             # One that may be copying into shared memory keeps those pages until it hangs up itself.
             if not (self.node and self.node.is_written_by(visitor.connection)):
@@ -115,6 +118,7 @@ class Server(FrontDesk):
                 return visitor.connection.close()  # its client begins the session anew, and tries again
             raise InvalidArgument("this connection has no session")
         self.fleet.release(visitor.connection)
+        visitor.began = now()
         if payload:
             return self._receive(visitor, command, payload)
         if isinstance(command, commands.Goodbye):
@@ -124,6 +128,8 @@ class Server(FrontDesk):
             image, saved = self.ledger.checkpoint()
             self.fleet.keep_for(visitor.connection, set(saved.homes))
             return self.answer(visitor, saved, [memoryview(image)])
+        if isinstance(command, commands.Calls):
+            return self.answer(visitor, self._calls.read(command.after))
         if isinstance(command, commands.Status):
             self.fleet.refresh_usage(self.ledger.state.blobs.stores)
         return self._claim_and_run(visitor, command)
@@ -199,7 +205,13 @@ class Server(FrontDesk):
             self.ledger.cancel(caller, now())
             self.ledger.waits.replies.append((caller, Failed.of(InternalError(f"the ledger failed: {error!r}"))))
             effects = self.ledger.drain()
-        return self.carry_out(effects)
+        began = visitor.began
+        self.carry_out(effects)
+        if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
+            for who, reply in effects.replies:
+                if who is caller:
+                    self._calls.note(caller.session, visitor.hello.worker, command, reply, began, now())
+        return None
 
     # Effects
 
