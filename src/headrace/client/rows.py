@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from headrace import columns as codec
@@ -40,12 +42,20 @@ def listed(values: Any, what: str) -> list[Any]:
     if type(values) is list:
         return values
     if hasattr(values, "tolist"):
+        _require_few(math.prod(getattr(values, "shape", ())), what)
         values = values.tolist()
     if isinstance(values, (str, int)):
         return [values]
     if isinstance(values, (bytes, bytearray)) or not isinstance(values, Iterable):
         raise InvalidType(f"{what} must be a list, not {type(values).__name__}")
-    return list(values)
+    first = list(islice(values, MAX_ROWS_PER_CALL + 1))  # a range or a generator may be endless
+    _require_few(len(first), what)
+    return first
+
+
+def _require_few(count: int, what: str) -> None:
+    if count > MAX_ROWS_PER_CALL:
+        raise InvalidArgument(f"the number of {what} in one call is over the limit of {MAX_ROWS_PER_CALL}")
 
 
 def one_each(values: Any, count: int, what: str) -> list[Any]:

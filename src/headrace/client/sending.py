@@ -13,7 +13,7 @@ from headrace.client.channel import Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
-from headrace.errors import InvalidArgument
+from headrace.errors import Error, InvalidArgument, OutOfSpace
 from headrace.protocol import commands, storage
 from headrace.protocol.commands import Write
 from headrace.protocol.framing import pairs
@@ -35,7 +35,17 @@ class Values(NamedTuple):
 
 def encode(columns: Any, any_dtype: bool = False) -> Values | None:
     """None if there is nothing to write."""
-    encoded = None if columns is None else codec.encode(columns, any_dtype)
+    try:
+        encoded = None if columns is None else codec.encode(columns, any_dtype)
+    except Error:
+        raise
+    except (MemoryError, RuntimeError, ValueError) as error:
+        # PyTorch reports a failed allocation as a RuntimeError.
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise OutOfSpace("this process has no memory to copy these columns; is one a broadcast view?") from error
+        if isinstance(error, ValueError):  # such as more dimensions than numpy allows
+            raise InvalidArgument(f"these columns cannot be stored: {error}") from error
+        raise
     if encoded is None or not encoded.columns:
         return None
     parts, end = [], 0

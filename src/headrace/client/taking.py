@@ -22,12 +22,15 @@ from headrace.protocol import commands
 from headrace.protocol.options import Order, PartitionSettings, Ranks
 
 B = TypeVar("B", bound=BatchOperations)
+MAX_PAD_MULTIPLE = 2**24
 
 
 def reading_for(handle: Handle, pad: Pad | bool | None, numpy: bool, zero_copy: bool) -> Reading:
     if not isinstance(pad, (Pad, bool, type(None))):
         raise InvalidType(f"pad must be True or a headrace.Pad, not {pad!r}")
     padding = Pad() if pad is True else pad or None
+    if padding is not None and padding.multiple > MAX_PAD_MULTIPLE:
+        raise InvalidArgument(f"a pad's multiple of {padding.multiple} is over the limit of {MAX_PAD_MULTIPLE}")
     return Reading(ReadOptions(bool(numpy), padding, handle.session.options.allow_pickle), zero_copy)
 
 
