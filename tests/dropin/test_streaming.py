@@ -42,6 +42,21 @@ def test_workers_yield_each_row_once(start, sampler):
     assert sorted(row for _, meta in items for row in meta.global_indexes) == list(range(16))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_step_and_reset_reach_persistent_workers(start, context):
+    client = start(sampler="RankAwareSampler")
+    client.put(numbered(4), partition_id="p")
+    client.put(numbered(1), partition_id="下一步", is_last=True)
+    dataset = dataset_of(start.conf)
+    loader = tq.StreamingDataLoader(dataset, num_workers=1, persistent_workers=True, multiprocessing_context=context)
+    assert (served(loader), served(loader)) == ([[0, 1], [2, 3]], [])
+    loader.reset()
+    assert served(loader) == [[0, 1], [2, 3]]
+    dataset.step("下一步")
+    assert (served(loader), served(loader)) == ([[0]], [])
+
+
 def test_a_put_ends_the_pause_after_an_empty_fetch(start, monkeypatch):
     monkeypatch.setenv("TQ_STREAMING_DATASET_EMPTY_BATCH_SLEEP_INTERVAL", "3600")
     client, calls, idle = start(), [], threading.Event()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
+import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from tensordict import NonTensorData
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -24,7 +26,7 @@ from headrace.compat.transfer_queue.values import row_count
 from headrace.errors import InvalidArgument, NotFound, Timeout
 from headrace.protocol import commands
 from headrace.protocol.replies import Texts, Watched
-from headrace.settings import LONG_WAIT_SECONDS
+from headrace.settings import KIB, LONG_WAIT_SECONDS
 
 log = logging.getLogger("headrace")
 
@@ -84,6 +86,25 @@ def _why(client: TransferQueueClient, partition: str, task: str) -> Operation[st
         return f"{task} waits, but {error}"
 
 
+class _Notice:
+    """The latest value that a process has posted for its workers, in memory that they share."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.zeros(8 * KIB, dtype=torch.uint8)  # room for the longest partition name
+
+    def share(self) -> None:
+        self._bytes.share_memory_()  # type: ignore[no-untyped-call]
+
+    def post(self, value: object) -> None:
+        data = pickle.dumps(value)
+        if len(data) > len(self._bytes):
+            raise InvalidArgument("the partition's name is too long")
+        self._bytes.numpy().data[: len(data)] = data
+
+    def read(self) -> Any:
+        return pickle.loads(self._bytes.numpy().data)
+
+
 class StreamingDataset(IterableDataset[Any]):
     """Micro-batches for one rank of one task, as `(TensorDict, BatchMeta)`, as soon as their rows are ready."""
 
@@ -115,6 +136,26 @@ class StreamingDataset(IterableDataset[Any]):
         self.batch_index = 0
         self._tq_client: TransferQueueClient | None = None
         self._has_met_partition = False
+        self._steps = self._resets = 0
+        self._notice: _Notice | None = None
+
+    def _share_moves(self) -> None:
+        """A persistent worker keeps its own copy of the dataset, which must hear of each `step` and `reset`."""
+        self._notice = self._notice or _Notice()
+        self._notice.share()
+        self._post_moves()
+
+    def _post_moves(self) -> None:
+        if self._notice is not None and get_worker_info() is None:
+            self._notice.post((self._steps, self._resets, self.partition_id))
+
+    def _follow_moves(self, notice: _Notice) -> None:
+        steps, resets, partition_id = notice.read()
+        if steps != self._steps:
+            self.step(partition_id)
+        elif resets != self._resets:
+            self.reset()
+        self._steps, self._resets = steps, resets
 
     def _connect(self) -> TransferQueueClient:
         if self._tq_client is None:
@@ -126,6 +167,8 @@ class StreamingDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         client, worker = self._connect(), get_worker_info()
+        if worker is not None and self._notice is not None:
+            self._follow_moves(self._notice)
         if worker is not None and worker.id and client._rules.picks != "sequential":
             return  # a rank's batches are one numbered series, which its peers must see in the same order
         process = _cut if self.process_batch_fn is chunk_batch_fn else self.process_batch_fn
@@ -171,11 +214,15 @@ class StreamingDataset(IterableDataset[Any]):
     def reset(self) -> None:
         """Rewinds, to serve the buffer again."""
         self.batch_index = 0
+        self._resets += 1
+        self._post_moves()
 
     def step(self, partition_id: str) -> None:
         """Moves on to another partition."""
         self.buffer, self.batch_index, self.partition_id = [], 0, partition_id
         self._has_met_partition = False
+        self._steps += 1
+        self._post_moves()
 
 
 def _unchanged(item: Any) -> Any:
@@ -211,6 +258,8 @@ class StreamingDataLoader(DataLoader[Any]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        if persistent_workers and isinstance(dataset, StreamingDataset):
+            dataset._share_moves()
 
     def reset(self) -> None:
         self.dataset.reset()
