@@ -35,7 +35,7 @@ def test_too_many_rows(part, call):
 
 def test_a_huge_pad(part):
     with pytest.raises(InvalidArgument, match="multiple"):
-        part.get([0, 1], pad=Pad(multiple=HUGE))
+        part.get(list(part.list()), pad=Pad(multiple=HUGE))
     with pytest.raises(InvalidArgument, match="multiple"):
         part.take("work", ["ids"], 2, pad=Pad(multiple=HUGE))
 

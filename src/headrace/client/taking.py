@@ -17,7 +17,7 @@ from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
 from headrace.client.rows import Refs, conditions, listed, names
 from headrace.columns import Pad, ReadOptions
-from headrace.errors import Error, InvalidType, Unavailable
+from headrace.errors import Error, InvalidArgument, InvalidType, Unavailable
 from headrace.protocol import commands
 from headrace.protocol.options import Order, PartitionSettings, Ranks
 
