@@ -3,9 +3,11 @@ BIN := .venv/bin
 STAMP := .venv/.installed
 
 PEER := .envs/transfer-queue
+VERL := .envs/verl
+TRL := .envs/trl
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: test test-slow demo lint bench bench-more
+.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-more bench-verl
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
@@ -16,6 +18,13 @@ test-slow: $(STAMP)
 demo: $(STAMP)
 	$(BIN)/headrace demo
 
+demo-verl: ARGS = --expect-rise 0.3
+demo-verl: $(VERL)/.installed
+	$(VERL)/bin/python -m examples.verl_cpu.train $(ARGS)
+
+demo-trl: $(TRL)/.installed
+	$(TRL)/bin/python -m examples.trl_off_policy.train $(ARGS)
+
 bench: $(STAMP) $(PEER)/.installed
 	$(BIN)/python -m benchmarks.compare --peer $(PEER)/bin/python $(ARGS)
 
@@ -24,6 +33,9 @@ bench-more: $(STAMP)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.picking
 	$(BIN)/python -m benchmarks.pipelining
+
+bench-verl: $(VERL)/.installed
+	$(VERL)/bin/python -m benchmarks.verl_steps $(ARGS)
 
 lint: $(STAMP)
 	$(BIN)/ruff check
@@ -42,6 +54,14 @@ $(PEER)/.installed:
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install -q $(TORCH)
 	$(PEER)/bin/pip install -q -c constraints.txt TransferQueue==0.1.11
+	touch $@
+
+# Each trainer has its own environment, with its own release of transformers. The slow tests use them too.
+$(VERL)/.installed: examples/verl_cpu/requirements.txt pyproject.toml
+$(TRL)/.installed: examples/trl_off_policy/requirements.txt pyproject.toml
+$(VERL)/.installed $(TRL)/.installed:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q --no-compile -r $(filter %.txt,$^) -e .
 	touch $@
 
 include tests/ranges.mk

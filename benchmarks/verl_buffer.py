@@ -1,8 +1,8 @@
 """From the last group finishing to `sample` returning: verl's replay buffer and Headrace's, both on the drop-in.
 
-Run it with an interpreter that has verl, such as the one that `make test-slow` builds:
+Run it with an interpreter that has verl, such as the one that `make demo-verl` builds:
 
-    .envs/verl/bin/python benchmarks/verl_buffer.py
+    .envs/verl/bin/headrace run .envs/verl/bin/python benchmarks/verl_buffer.py
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Checks that need verl 0.9.1 and the drop-in. test_verl_real.py runs each: `python with_verl.py CHECK`."""
+"""Checks that need verl 0.9.1. test_verl_real.py runs each: `headrace run python with_verl.py CHECK`."""
 
 import asyncio
 import itertools
@@ -190,7 +190,7 @@ def loaded_by_the_trainer():
 
 def verl_on_the_drop_in():
     """verl's own buffer and bridge, with none of Headrace's buffer."""
-    assert version("TransferQueue").endswith("+headrace") and version("tensordict").startswith("0.10.")
+    assert tq.kv_put.__module__.startswith("headrace.") and version("tensordict").startswith("0.10.")
 
     def generate():
         for uid, sessions in (("flat", [[1], [1]]), ("a", [[0], [1, 1]]), ("b", [[1], [0]])):
