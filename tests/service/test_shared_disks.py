@@ -95,6 +95,21 @@ def test_a_folder_whose_owner_has_gone_can_be_used(serve_on, tmp_path, how, host
     assert [path.name.split("-")[1] for path in tmp_path.glob("owner-*")] == [host]
 
 
+@pytest.mark.slow
+def test_stores_that_move_with_their_ledger_have_time_to_wait_too(serve, serve_on, tmp_path):
+    """With the real waits, which are longer than this `host_timeout`."""
+    settings = {"state_dir": tmp_path / "ledger", "store": False, "host_timeout": 5}
+    ledger, address = serve_on("first", **settings)
+    store = serve_on("second", join=address, state_dir=tmp_path / "store")[0]
+    put(address, 0)
+    for process in (ledger, store):
+        process.kill()
+        process.wait()
+    address = serve(**settings).address
+    serve(join=address, state_dir=tmp_path / "store")
+    assert put(address, 1) == [0, 1]
+
+
 def test_a_frozen_owner_that_was_replaced_stops_without_writing(serve_on, processes, tmp_path):
     first, address = serve_on("first", state_dir=tmp_path)
     worker = processes.start("import headrace, sys; c = headrace.connect(sys.argv[1]); print(); input()", address)

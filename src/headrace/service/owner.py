@@ -25,6 +25,7 @@ LOCK_PATIENCE_SECONDS = 1.0  # a process that has just been killed takes a momen
 TOUCH_SECONDS = 1.0
 SURE_SECONDS = 2.0  # for how long after a touch the owner may write without asking again
 SILENCE_SECONDS = 8.0
+TAKEOVER_SECONDS = SILENCE_SECONDS + SURE_SECONDS
 _OWNER_FILE = re.compile(f"owner-{PLACE}")
 
 
@@ -32,6 +33,7 @@ class Owner:
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, folder / f"owner-{place(folder)}"
         self._sure_until = 0.0
+        self.took_over = False
         self._released, self._touching = threading.Event(), threading.Lock()
         with ExitStack() as undo:
             self._lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -72,6 +74,7 @@ class Owner:
         for file in silent:
             file.unlink(missing_ok=True)
         if silent:
+            self.took_over = True
             time.sleep(SURE_SECONDS)
         self._touch()
 

@@ -26,6 +26,7 @@ from headrace.service.journal import Journal
 from headrace.service.listener import Listener
 from headrace.service.member import Member
 from headrace.service.node import StoreNode
+from headrace.service.owner import TAKEOVER_SECONDS
 from headrace.service.peer import dial
 from headrace.service.repair import Repairs
 from headrace.service.server import Server, now
@@ -145,6 +146,9 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     node = _node(settings, identity, address, cleanup) if settings.store else None
     server = Server(ledger, node, journal)
     cleanup.callback(server.stop)
+    if folder is not None and folder.owner.took_over:  # its stores have probably moved too, and must wait as it did
+        for store in [store.id for store in ledger.state.blobs.stores.values() if not store.up]:
+            server.carry_out(ledger.store_down(store, settings.host_timeout + TAKEOVER_SECONDS, now()))
     server.carry_out(ledger.tick(now()))
     cleanup.callback(server.fleet.say_farewell)
     metrics_port = None
