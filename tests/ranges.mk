@@ -8,7 +8,7 @@ floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 PYTHON_FLOOR := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 create = rm -rf $(@D) && $(CONDA) create -q -y -p $(CURDIR)/$(@D) --override-channels -c conda-forge uv
 install = $(@D)/bin/uv pip install -q --python $(@D)/bin/python
-TEST_TOOLS := pytest pytest-timeout pytest-xdist build
+TEST_TOOLS := pytest pytest-timeout pytest-xdist build markdown-it-py
 
 .PHONY: test-ranges test-lowest test-highest test-newest-python
 
@@ -22,11 +22,13 @@ test-newest-python: .envs/newest-python/.installed
 	.envs/newest-python/bin/python -m tests.versions highest
 	.envs/newest-python/bin/pytest -n 2 tests/client tests/columns tests/dropin tests/loader tests/service $(ARGS)
 
-# conda-forge has a small CPU build of the oldest torch.
+# conda-forge has a small CPU build of the oldest torch. Its optree, which torch can do without, cannot be loaded after
+# a wheel from PyPI has loaded the system's older libstdc++.
 .envs/lowest/.installed: pyproject.toml dropin/pyproject.toml
 	$(create) python=$(PYTHON_FLOOR) pytorch-cpu==$(call floor,torch) numpy==$(call floor,numpy)
 	$(install) --resolution lowest-direct -e '.[ray,hf,export,plot]' -e ./dropin
 	$(install) $(TEST_TOOLS)
+	$(@D)/bin/uv pip uninstall -q --python $(@D)/bin/python optree
 	touch $@
 
 .envs/highest/.installed: pyproject.toml dropin/pyproject.toml
