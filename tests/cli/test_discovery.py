@@ -137,12 +137,12 @@ service = headrace.cluster.start()
 
 @ray.remote
 class AgentLoopWorker:
-    def generate(self):
+    async def generate(self):
         self.client = headrace.connect()
         self.client.partition("rollouts").put(values([1]), keys=["a"])
         return os.getpid()
 
-worker = AgentLoopWorker.remote()
+worker = AgentLoopWorker.options(name="agent_loop.0").remote()
 service.address, ray.get(worker.generate.remote())
 """
 

@@ -22,6 +22,7 @@ def _title() -> str:
     with suppress(OSError):  # only Linux has the file
         title = os.fsdecode(Path("/proc/self/cmdline").read_bytes().partition(b"\0")[0])
         if title.startswith("ray::"):
-            return title.partition(".")[0].strip()  # Ray adds the method that the actor is running just now
+            # The whole of it may be `ray::NAME:Class.method`. The class is what the workers of one stage share.
+            return "ray::" + title.rpartition(":")[2].partition(".")[0].strip()
     script = Path(sys.argv[0] if sys.argv else "")
     return "" if script.name in ("-", "-c", "-m") else script.parent.name if script.stem == "__main__" else script.name
