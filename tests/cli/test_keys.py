@@ -92,7 +92,7 @@ def test_trace_has_a_span_for_each_call(cli, step, tmp_path):
 
 
 def test_why_speaks_of_keys(cli, step):
-    assert cli("why", "train").out.startswith("no key is stuck behind others")
+    assert cli("why", "train").out.startswith("no key has been stuck for a minute")
     assert cli("why", "train", "b").out.endswith("while others moved on: is_prompt=True, status='pending'\n")
     assert "no task or key `c`" in cli("why", "train", "c", code=1).err
 

@@ -54,7 +54,7 @@ def test_keys_that_wait_their_turn_are_not_stuck(train):
     train.clear(300, ["a_0"])  # of the same kind, but it came first
     found = train.contents(900)
     assert found.stuck == 0
-    assert found.why[0] == "no key is stuck behind others; a key last came, went or changed its tags 10 min ago"
+    assert found.why[0] == "no key has been stuck for a minute; a key last came, went or changed its tags 10 min ago"
     assert "key 'b_0' has had the same tags for 15 min" in found.why[1]
     train.clear(901, ["c_0"])
     assert train.contents().stuck_seconds == {"b_0": 900}

@@ -30,7 +30,7 @@ MAX_VALUES = 8  # a tag with more is summarised
 MAX_FIELD_SETS = 8
 MAX_NAMED_KEYS = 10
 MAX_TEXT_CHARS = 60
-STUCK_SECONDS = 60
+STUCK_SECONDS = 60  # "a minute" in `_stuck`
 
 
 def describe(partitions: Iterable[Partition]) -> dict[str, Contents]:
@@ -129,7 +129,7 @@ def _stuck(partition: Partition, rows: list[Row]) -> tuple[list[Row], list[str]]
     scope = f"of the oldest {len(rows):,} keys, " if len(rows) < len(partition.keys) else ""
     if not stuck:
         quiet = format_duration(partition.state.now - max(moves.latest, moves.since(rows[-1])))
-        summary = f"{scope}no key is stuck behind others; a key last came, went or changed its tags {quiet} ago"
+        summary = f"{scope}no key has been stuck for a minute; a key last came, went or changed its tags {quiet} ago"
         return [], [summary, f"the longest wait: {why_key(partition, rows[0])}"]
     lines = [f"{scope}{len(stuck):,} {'key is' if len(stuck) == 1 else 'keys are'} stuck"]
     lines += [why_key(partition, row) for row in stuck[:MAX_NAMED_KEYS]]
