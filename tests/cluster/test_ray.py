@@ -239,8 +239,10 @@ def test_a_state_folder_resumes_on_nodes_with_new_ids(tmp_path):
         ray.get(on_second(lambda: rows.put(values([1]))).remote())
     for index, folder in enumerate(list(tmp_path.glob("store-*"))):
         folder.rename(tmp_path / f"store-{index}")  # as another Ray cluster would have left it
+    (users := tmp_path / "store-+notes").mkdir()  # sorts first
     with cluster.start(state_dir=tmp_path), headrace.connect() as client:
         assert read_all(client.partition("rows")) == [0, 1]
+    assert users.is_dir()
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def _own_ip() -> str:
 def store_folder(state_dir: Path, node: str, live: Collection[str]) -> Path:
     """The node's own. Ray never reuses a node's id, so a new node takes over the folder of one that has gone."""
     own = state_dir / f"store-{node}"
-    for other in sorted(state_dir.glob("store-*")):
+    for other in sorted(file.parent for file in state_dir.glob("store-*/identity.json")):
         if not own.exists() and other.name.removeprefix("store-") not in live:
             with suppress(OSError):  # another new node was quicker
                 other.rename(own)
