@@ -9,7 +9,7 @@ import torch
 import transfer_queue as tq
 
 import headrace
-from headrace.compat.transfer_queue import releases
+from headrace.switch import releases
 from tests.dropin.helpers import batch, numbered
 
 

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from headrace.switch import PATH
+from headrace.switch import PATH, releases
 
 _SUBMITTED = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # what `ray job submit` was given
-_RELEASE = "HEADRACE_TQ_VERSION"
 
 
 def find_ray(finders: Iterable[Any]) -> ModuleSpec | None:
@@ -44,8 +43,8 @@ def _for_workers(runtime_env: Mapping[str, Any]) -> Mapping[str, Any]:
     """Ray refuses a setting that both `ray job submit` and `ray.init` have, so each goes to only one of them."""
     job = json.loads(os.environ.get(_SUBMITTED, "{}"))
     submitted = job.get("runtime_env") or {}
-    if _RELEASE in os.environ and _RELEASE not in submitted.get("env_vars", ()):
-        variables = {_RELEASE: os.environ[_RELEASE], **(runtime_env.get("env_vars") or {})}
+    if releases.VARIABLE not in (submitted.get("env_vars") or ()):  # workers may have another original, or none
+        variables = {releases.VARIABLE: releases.followed().version, **(runtime_env.get("env_vars") or {})}
         runtime_env = {**runtime_env, "env_vars": variables}
     if "py_modules" in submitted and "py_modules" not in runtime_env:
         os.environ[_SUBMITTED] = json.dumps({**job, "runtime_env": _with_modules(submitted)})

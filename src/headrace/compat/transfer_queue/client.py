@@ -15,7 +15,7 @@ from headrace.client.handle import Handle
 from headrace.client.listing import list_all
 from headrace.client.rows import names, row_tags
 from headrace.client.session import Session
-from headrace.compat.transfer_queue import checkpoints, picking, progress, releases, sealing, values, writing
+from headrace.compat.transfer_queue import checkpoints, picking, progress, sealing, values, writing
 from headrace.compat.transfer_queue.address import ServerInfo
 from headrace.compat.transfer_queue.config import OLDER_BACKEND, require_backend
 from headrace.compat.transfer_queue.errors import RequestError, StorageKeyNotFoundError
@@ -26,6 +26,7 @@ from headrace.errors import InvalidArgument, InvalidType, NotFound
 from headrace.protocol import commands
 from headrace.protocol.replies import Done, Listing, Table, Texts
 from headrace.protocol.tags import Tags
+from headrace.switch import releases
 
 JAGGED = fetching.Reading(codec.ReadOptions(jagged=True, own_dtypes=True))
 AS_PUT = fetching.Reading(codec.ReadOptions(own_dtypes=True))

@@ -11,7 +11,7 @@ from typing import Any
 from headrace.client import fetching
 from headrace.client.drivers import Operation
 from headrace.client.rows import names
-from headrace.compat.transfer_queue import checkpoints, picking, releases, starting, values, writing
+from headrace.compat.transfer_queue import checkpoints, picking, starting, values, writing
 from headrace.compat.transfer_queue.client import AS_PUT, JAGGED, TransferQueueClient, key_list
 from headrace.compat.transfer_queue.errors import KeyNotFound, NotAttached, RequestError
 from headrace.compat.transfer_queue.faces import awaitable, blocking
@@ -21,6 +21,7 @@ from headrace.errors import InvalidArgument, InvalidType, NotFound
 from headrace.protocol import commands
 from headrace.protocol.replies import Done
 from headrace.protocol.tags import Tags
+from headrace.switch import releases
 
 # Callers set both to None to detach.
 _TQ_CLIENT: TransferQueueClient | None = None

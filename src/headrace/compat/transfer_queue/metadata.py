@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.compat.transfer_queue import releases, schema
+from headrace.compat.transfer_queue import schema
 from headrace.compat.transfer_queue.pieces import chunk_ranges, copy_of, united
 from headrace.compat.transfer_queue.schema import Described, Schema
 from headrace.compat.transfer_queue.values import row_count, same
 from headrace.errors import InvalidArgument, InvalidType
 from headrace.protocol.tags import Tags
+from headrace.switch import releases
 
 
 class BatchMeta:

@@ -13,11 +13,12 @@ from headrace.client.drivers import run
 from headrace.client.launch import serve
 from headrace.client.session import Session
 from headrace.cluster.finding import running_ray
-from headrace.compat.transfer_queue import config, releases
+from headrace.compat.transfer_queue import config
 from headrace.compat.transfer_queue.address import Rules, ServerInfo
 from headrace.compat.transfer_queue.logs import get_logger
 from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.settings import ADDRESS_VARIABLE, join_address, split_address
+from headrace.switch import releases
 
 # Set while an embedded service runs, so that the starter's child processes attach to it. It holds no secret.
 EMBEDDED_VARIABLE = "HEADRACE_TRANSFER_QUEUE"

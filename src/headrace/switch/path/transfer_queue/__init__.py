@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.compat import transfer_queue as _layer
-from headrace.compat.transfer_queue import releases as _releases
+from headrace.switch import releases as _releases
 
 from . import client, interface, metadata, sampler, storage  # noqa: F401
 

@@ -16,16 +16,15 @@ OUR_MARK = "+headrace"  # the local version of our own distribution
 
 class Release(NamedTuple):
     version: str
-    actor_namespace: str | None = "transfer_queue"  # None: the controller is in the namespace of the caller's Ray job
     dense_reads: bool = False  # rows of equal shape come back as a dense tensor, not a jagged one
     union_adds_rows: bool = False  # `BatchMeta.union` joins rows, not fields
     needs_every_key: bool = False  # if one key is missing, `kv_retrieve_meta` finds none and `kv_clear` clears none
 
 
 _RELEASES = {
-    (0, 1, 5): Release("0.1.5", actor_namespace=None, dense_reads=True),
-    (0, 1, 6): Release("0.1.6", actor_namespace=None, dense_reads=True, union_adds_rows=True, needs_every_key=True),
-    (0, 1, 7): Release("0.1.7", actor_namespace=None, needs_every_key=True),
+    (0, 1, 5): Release("0.1.5", dense_reads=True),
+    (0, 1, 6): Release("0.1.6", dense_reads=True, union_adds_rows=True, needs_every_key=True),
+    (0, 1, 7): Release("0.1.7", needs_every_key=True),
     (0, 1, 8): Release("0.1.8", needs_every_key=True),
     (0, 1, 9): Release("0.1.9"),
     (0, 1, 10): Release("0.1.10"),
