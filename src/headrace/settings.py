@@ -13,6 +13,8 @@ from headrace.errors import InvalidArgument
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
+FORMAT = 2  # of the state folders and checkpoints that this release writes; it reads the earlier ones too
+
 MAX_REQUEST_BYTES = 128 * MIB  # keys, tags and shapes of one call; values do not count
 MAX_ROWS_PER_CALL = 2**20
 MAX_FIELDS = 4096  # of one partition

@@ -1,4 +1,4 @@
-"""A field's dtype, rank and ragged axis are those of the values that it has now."""
+"""A field's dtype and rank are those of the values that it has now. Its ragged axis outlasts them."""
 
 import numpy as np
 import pytest
@@ -63,8 +63,8 @@ def test_a_deleted_row_keeps_its_dtype_while_a_worker_may_still_read_it(part):
 
 @pytest.mark.parametrize(
     "odd",
-    [[None], torch.tensor([7]), torch.tensor([[1, 2, 3]]), [torch.tensor([1, 2])], [np.arange(2)]],
-    ids=["object", "rank", "width", "listed", "array"],
+    [[None], torch.tensor([7]), [np.arange(2)]],
+    ids=["object", "rank", "array"],
 )
 def test_an_odd_value_changes_the_container_only_while_it_lives(part, odd):
     rows, other = part.put(REAL), part.put({"x": odd})
@@ -74,13 +74,23 @@ def test_an_odd_value_changes_the_container_only_while_it_lives(part, odd):
     assert is_real(part.get(rows)["x"])
 
 
-def test_the_ragged_axis_is_that_of_the_live_rows(part):
-    old = part.put({"x": [torch.ones(1, 3), torch.ones(2, 3)]})
-    new = part.put({"x": [torch.ones(4, 5), torch.ones(4, 6)]})
-    assert part.get(new)["x"].layout is torch.strided
-    part.delete(old)
-    assert part.get(new)["x"].values().shape == (4, 11)
-    assert take(part, "work", ["x"], max_tokens=5).rows == new[:1]
+@pytest.mark.parametrize("loaded", [False, True])
+def test_an_axis_that_has_varied_stays_ragged_when_the_field_is_emptied(serve, tmp_path, loaded):
+    with headrace.connect(serve().address) as client:
+        part = client.partition("p")
+        for length in (100, 150):
+            part.delete(part.put({"x": torch.ones(1, 4, length)}))
+        if loaded:
+            client.save(tmp_path / "saved")
+            client.load(tmp_path / "saved")
+        rows = part.put({"x": torch.ones(4, 4, 200), "pair": torch.ones(4, 2)})
+        assert part.get(rows, pad=headrace.Pad(multiple=256))["x"].shape == (4, 4, 256)
+        assert take(part, "work", ["x", "pair"], max_tokens=400).rows == rows[:2]
+
+
+def test_a_placeholder_of_another_dtype_does_not_make_a_field_ragged(part):
+    part.delete(part.put({"x": torch.zeros(1, 1)}))
+    assert is_real(part.get(part.put(REAL))["x"])
 
 
 @pytest.mark.parametrize("route", ["journal", "snapshot", "checkpoint"])

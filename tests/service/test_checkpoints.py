@@ -199,8 +199,8 @@ def test_damage_is_refused_by_name_with_live_state_untouched(client, tmp_path, n
 
 def test_a_later_format_is_named(client, tmp_path):
     client.save(tmp_path / "saved")
-    (tmp_path / "saved/manifest.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(headrace.CorruptData, match="has format 2"):
+    (tmp_path / "saved/manifest.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(headrace.CorruptData, match="has format 3"):
         client.load(tmp_path / "saved")
 
 

@@ -27,10 +27,10 @@ from headrace.protocol import commands
 from headrace.protocol.commands import Write
 from headrace.protocol.replies import Done, Gone, Saved, StoreList
 from headrace.protocol.types import Positive
+from headrace.settings import FORMAT
 from headrace.store.disk import write_synced
 from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
-FORMAT = 1
 MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
 _PACK = re.compile(r"data-[0-9]{5,}\.bin")
 _IMAGE_START = re.compile(rb"[\x80-\x8f]\xa7service.{1,9}\xa8next_row", re.DOTALL)  # its first two keys
@@ -143,7 +143,7 @@ def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
         raise NoCheckpoint(f"there is no checkpoint at {folder}: it has no {MANIFEST}")
     data = _read(folder / MANIFEST)
     try:
-        if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
+        if not 1 <= (found := msgspec.json.decode(data, type=_Format).format) <= FORMAT:
             raise CorruptData(f"{folder / MANIFEST} has format {found}, and this release reads up to format {FORMAT}")
         manifest = msgspec.json.decode(data, type=_Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

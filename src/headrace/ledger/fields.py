@@ -8,7 +8,6 @@ from itertools import accumulate, chain, repeat
 from operator import sub
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from headrace.ledger.blobs import Blob, Blobs
 from headrace.ledger.forms import Family, Forms
@@ -103,7 +102,7 @@ class Field:
 
     @property
     def form(self) -> Form | None:
-        """Of the live values alone. None until the first write."""
+        """None until the first write."""
         if not self.was_written:
             return None
         form = self.forms.merged()
@@ -117,8 +116,8 @@ class Field:
         self.was_written = True
         nbytes = chunk.span(0, chunk.count)[1]
         chunk.family = self.forms.add(chunk.form, nbytes)
-        if chunk.form == (merged := self.forms.merged()):
-            chunk.form = merged  # one object for the many chunks of small puts
+        if chunk.form == chunk.family.form:
+            chunk.form = chunk.family.form  # one object for the many chunks of small puts
         self.nbytes += nbytes
         chunk.blob.chunks += 1
         self._blobs.count(chunk.blob, nbytes)
@@ -133,7 +132,7 @@ class Field:
         self.cells.update(zip(rows, cells))
 
     def append(self, rows: Sequence[int], chunk: Chunk) -> None:
-        chunk.form = replace(chunk.form, listed=True)
+        self.forms.cover(growing(chunk.form))
         for row, cell in zip(rows, self.add_chunk(chunk)):
             if row in self.cells:
                 self.tails.setdefault(row, []).append(cell)
@@ -168,9 +167,8 @@ class Field:
             self.nbytes -= nbytes
             chunk.live -= count
             assert chunk.family is not None
-            self.forms.shrink(chunk.family, nbytes)
+            self.forms.remove(chunk.family, nbytes, whole_chunk=not chunk.live)
             if not chunk.live:
-                self.forms.remove(chunk.family, chunk.form)
                 del self.chunks[first >> SHIFT]
                 chunk.blob.chunks -= 1
             if chunk.blob.chunks:
@@ -231,7 +229,7 @@ class Field:
 
     def _may_hide_dtypes(self, spans: list[int]) -> bool:
         """Whether these cells are all empty, in a field where empty cells may have a dtype of their own."""
-        return not spans and len(self.forms.families) > 1
+        return not spans and len(self.forms.live()) > 1
 
     def _locate_each(self, rows: list[int], form: Form, homes: dict[int, list[int]]) -> tuple[Cells, list[int]]:
         found, spans, forms = Cells(self.name, form, []), list[int](), list[Form]()

@@ -28,6 +28,7 @@ class FieldImage(Struct, omit_defaults=True):
     chunk_of: list[int] = []
     position_of: list[int] = []
     open: list[int] = []
+    families: list[Form] = []  # for each kind, dtype and rank that the field has had
 
 
 class RowImage(Struct, array_like=True, omit_defaults=True, gc=False):

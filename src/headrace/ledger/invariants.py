@@ -104,18 +104,15 @@ def _field(partition: Partition, field: Field, live: Counter[int], chunks: Count
     chunks.update(chunk.blob.id for chunk in field.chunks.values())
     _require(field.nbytes == by_chunk.total(), f"`{field.name}` miscounts its bytes")
     recounted = Forms()
+    for family in field.forms.families.values():
+        recounted.cover(family.form)
     for number, chunk in field.chunks.items():
         recounted.add(chunk.form, by_chunk[number])
-    _require(_shown(field.forms) == _shown(recounted), f"`{field.name}` has a form that its values do not")
+    same = (field.forms.families, field.forms.merged()) == (recounted.families, recounted.merged())
+    _require(same, f"`{field.name}` has a form that its values do not")
     rows = {**partition.rows, **partition.removed}
     ready = {row.id for row in rows.values() if row.ready & field.bit}
     _require(field.cells.keys() == ready | field.open and not ready & field.open, f"`{field.name}` has stray cells")
-
-
-def _shown(forms: Forms) -> object:
-    """All but the dtype of a field that has only empty values, which depends on the order in which they came."""
-    form, dtypes = forms.merged(), sorted(forms.dtypes())
-    return form.kind, form.shape, form.listed, dtypes, dtypes and form.dtype
 
 
 def _view(view: View) -> None:

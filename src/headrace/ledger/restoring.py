@@ -144,8 +144,8 @@ class _Builder:
 
     def _build_field(self, field: Field, saved: image.FieldImage) -> None:
         field.was_written = saved.form is not None
-        # An earlier release marked only the field as jagged when its cells were extended, and not their chunks.
-        unmarked = saved.form and saved.form.listed and not any(each.column.form.listed for each in saved.chunks)
+        for form in saved.families or filter(None, [saved.form]):  # format 1 has only the second
+            field.forms.cover(form)
         firsts = []
         for each in saved.chunks:
             blob = self._blobs[each.blob] if each.blob else self._state.blobs.add(_NO_BYTES)
@@ -155,8 +155,6 @@ class _Builder:
             chunk = make_chunk(each.column, each.count, blob, each.version)
             if not 0 < each.count <= POSITION or sum(chunk.span(0, each.count)) > (blob.size or chunk.start):
                 raise ValueError(f"a chunk of `{field.name}` lies outside its blob")
-            if unmarked:
-                chunk.form = replace(chunk.form, listed=True)
             firsts.append(field.add_chunk(chunk))
         cells = [firsts[chunk][position] for chunk, position in zip(saved.chunk_of, saved.position_of, strict=True)]
         for row, cell in zip(map(self._rows.__getitem__, saved.rows), cells, strict=True):

@@ -148,7 +148,8 @@ def _field(field: Field, rows: dict[int, Row], packer: _Packer | None) -> image.
         positions = list(map(moved.__getitem__, cells))
     still_open = sorted(row for row in field.open if row in rows)
     chunk_of = [numbers[cell >> SHIFT] for cell in cells]
-    return image.FieldImage(field.name, field.form, chunks, owners, chunk_of, positions, still_open)
+    families = [family.form for family in field.forms.families.values()]
+    return image.FieldImage(field.name, field.form, chunks, owners, chunk_of, positions, still_open, families)
 
 
 def _whole(chunk: Chunk) -> image.ChunkImage:

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from headrace.errors import AuthenticationError, ProtocolError
 from headrace.protocol.replies import Failed, Reply
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"HEADRACE"
 GREETING = struct.Struct("<8sI16s")  # magic, version, nonce
 MAX_HELLO_BYTES = 4096

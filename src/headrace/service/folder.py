@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from headrace.errors import CorruptData, Error, InvalidArgument, OutOfSpace
 from headrace.service.owner import Owner
+from headrace.settings import FORMAT
 from headrace.store.disk import sync_folder, write_synced
-
-FORMAT = 1
 
 
 def new_id() -> int:
@@ -72,7 +71,7 @@ class StateFolder:
     def _read(self) -> Identity:
         try:
             data = self._file.read_bytes()
-            if (found := msgspec.json.decode(data, type=_Format).format) != FORMAT:
+            if not 1 <= (found := msgspec.json.decode(data, type=_Format).format) <= FORMAT:
                 raise CorruptData(f"{self._file} has format {found}, and this release reads up to format {FORMAT}")
             identity = msgspec.json.decode(data, type=Identity)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -82,7 +81,7 @@ class StateFolder:
         return identity
 
     def save(self, identity: Identity) -> None:
-        identity = identity.sealed()
+        identity = replace(identity, format=FORMAT).sealed()  # before the first write that an older release misreads
         if identity == self.identity and not self.is_new:
             return
         draft = self.path / "identity.draft"
