@@ -31,6 +31,8 @@ def running(command, variables, **popen):
             "RAY_TMPDIR": home,
             "RAY_enable_worker_prestart": "0",  # idle workers only cost time
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": "0",
+            "RAY_worker_niceness": "0",  # with Ray's default of 15, training stands still on a busy machine
             "GLOO_SOCKET_IFNAME": "lo",
         }
         try:

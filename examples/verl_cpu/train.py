@@ -129,6 +129,8 @@ def main():
         progress = train(folder, arguments.overrides, arguments.original)
     if not arguments.original:
         check_rows(progress)
+    elif progress.address is not None:
+        raise Failed("This run was on Headrace. Do not start --original under `headrace run`.")
     if arguments.expect_rise is not None:
         check_reward(progress, arguments.expect_rise)
 
