@@ -58,3 +58,6 @@ set_platform(Platform())
 verl.utils.distributed.initialize_global_process_group_ray = functools.partial(
     verl.utils.distributed.initialize_global_process_group_ray, backend="gloo"
 )
+
+# verl pins the reference model's weights, to copy them to a GPU faster. torch cannot pin memory without a GPU.
+torch.Tensor.pin_memory = lambda tensor: tensor

@@ -76,7 +76,7 @@ def test_synchronous_training_with_a_reference_model_learns(tmp_path):
     # The policy starts as the reference model, and then moves away from it.
     divergence = run.metric("actor/kl_loss")
     assert divergence[0] < 0.001 and divergence[-1] > 0.1
-    [validation] = run.metric("val-core/sevens/reward/mean@1")
+    [validation] = run.metric("val-core/sevens/acc/mean@1")
     assert validation > 0.5
 
 
