@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import headrace
+from headrace.service.journal import COMPACT_FROM_BYTES
 from tests.client.helpers import numbered, plain, take
 from tests.faults.support import kill
+from tests.support import eventually
 
 PLACEHOLDER = {"x": torch.zeros(1)}
 REAL = {"x": torch.tensor([[2**62 + 1, 2]])}
@@ -102,9 +104,11 @@ def test_a_restart_or_a_load_brings_no_old_form_back(serve, tmp_path, route):
         changed.put(PLACEHOLDER, keys=["a"])
         changed.update(["a"], REAL)
         client.save(tmp_path / "saved")
+        if route == "snapshot":  # tags fill the journal until the service replaces it
+            count = COMPACT_FROM_BYTES // 10**6 + 2
+            client.partition("filler").put(numbered(count), tags=[{"text": "x" * 10**6}] * count)
+            eventually(lambda: list((tmp_path / "state").glob("snapshot-*")))
     kill(service)
-    if route == "snapshot":
-        serve(state_dir=tmp_path / "state").close()
     with headrace.connect(serve(state_dir=None if route == "checkpoint" else tmp_path / "state").address) as client:
         if route == "checkpoint":
             client.load(tmp_path / "saved")
