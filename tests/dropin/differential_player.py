@@ -20,6 +20,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 KEYS = [f"key{number}" for number in range(10)]
 TASKS = ["reward", "update"]
 BUILT_INS = (KeyError, IndexError, ValueError, TypeError, RuntimeError, AssertionError)
+RELEASE = tq.__version__.partition("+")[0]
 
 
 def jagged(rows):
@@ -29,6 +30,8 @@ def jagged(rows):
 def numbers(rng, shape, dtype):
     return torch.tensor([rng.randrange(100) for _ in range(int(np.prod(shape)))]).reshape(shape).to(dtype)
 
+
+NOTHING = "nothing" if RELEASE == "0.1.6" else None  # that release cannot read a None back
 
 # For each field: one row's value, and how rows become a column.
 FIELDS = {
@@ -43,7 +46,7 @@ FIELDS = {
         lambda rows: NonTensorData(rows, batch_size=[len(rows)]),
     ),
     "maybe": (
-        lambda rng: rng.choice([None, numbers(rng, [2], torch.int32), numbers(rng, [3], torch.int32)]),
+        lambda rng: rng.choice([NOTHING, numbers(rng, [2], torch.int32), numbers(rng, [3], torch.int32)]),
         lambda rows: NonTensorStack(*map(NonTensorData, rows)),
     ),
 }
@@ -144,7 +147,8 @@ class Player:
 
     def kv_retrieve(self):
         partition, keys = self.known_keys()
-        meta = self.call(self.client, "kv_retrieve_meta", keys=[*keys, "nobody"], partition_id=partition)
+        keys += self.rng.choice([[], ["nobody"]])
+        meta = self.call(self.client, "kv_retrieve_meta", keys=keys, partition_id=partition)
         back = self.call(self.client, "kv_retrieve_keys", global_indexes=meta.global_indexes, partition_id=partition)
         return [meta.field_names, meta.custom_meta, meta.is_ready, back, self.client.get_data(meta)]
 
@@ -226,7 +230,12 @@ class Player:
         joined = tq.BatchMeta.concat(pieces[::-1])
         joined.reorder(self.rng.sample(range(meta.size), meta.size))
         both = meta.select_fields(["ids"]).union(meta)
-        return [*map(self.seen, [*filter(None, pieces), joined, both, meta[-1]]), joined.extra_info, len(pieces)]
+        try:
+            overlapping = self.seen(meta[0].union(meta))
+        except ValueError as error:
+            overlapping = Raised(error)
+        metas = [*filter(None, pieces), joined, both, meta[-1]]
+        return [*map(self.seen, metas), overlapping, joined.extra_info, len(pieces)]
 
     def play(self, moves, count):
         for _ in range(count):
@@ -259,6 +268,11 @@ def differences():
             return True
         return False
 
+    def both():
+        return tq.kv_batch_get(["float", "int"], "dtypes")["x"]
+
+    tq.kv_put("float", "dtypes", {"x": torch.tensor(0.5)})
+    tq.kv_put("int", "dtypes", {"x": torch.tensor(2**53 + 1)})
     tq.kv_put("a", "odd", {"x": torch.ones(2), "pair": (1, 2)})
     old = client.put(one, partition_id="reused")
     client.clear_samples(old)
@@ -267,26 +281,28 @@ def differences():
     stale = client.kv_retrieve_meta(["a"], "odd")
     tq.kv_put("a", "odd", tag={"n": 2})
     client.put(one, metadata=stale)
-    return {
+    found = {
         "a put keeps newer tags": tq.kv_list("odd")["odd"]["a"] == {"n": 2},
-        "a get with one missing key fails": fails(lambda: tq.kv_batch_get(["a", "b"], "odd")),
         "tuples stay tuples": tq.kv_batch_get("a", "odd")["pair"][0] == (1, 2),
         "indexes are not reused": old.global_indexes != new.global_indexes,
-        "a field has one dtype": fails(lambda: tq.kv_put("c", "odd", {"x": torch.ones(2, dtype=torch.int8)})),
-        "a refused put leaves no key": fails(lambda: tq.kv_put("d", "odd", {"x": 1}, data_parser=lambda _: 1 / 0))
+        "a read across dtypes loses nothing": not fails(both) and int(both()[1]) == 2**53 + 1,
+        "a refused put leaves no key": fails(lambda: tq.kv_batch_put(["d"], "odd", one, tags=[{}, {}]))
         and "d" not in tq.kv_list("odd")["odd"],
         "BatchMeta() is empty": not fails(tq.BatchMeta),
     }
+    if RELEASE not in ("0.1.6", "0.1.8"):  # in those, the original fails too
+        found["a get with one missing key fails"] = fails(lambda: tq.kv_batch_get(["a", "b"], "odd"))
+    return found
 
 
-def main(output, seeds, calls):
+def main(output, samplers, seeds, calls):
     ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False)
     report = {"version": tq.__version__, "logs": {}}
     for name, sampler, group_size, ranked in [
         ("sequential", "SequentialSampler", 1, False),
         ("groups", tq.GRPOGroupNSampler(n_samples_per_prompt=2), 2, False),
         ("ranks", "RankAwareSampler", 1, True),
-    ]:
+    ][:samplers]:
         conf = {"controller": {"sampler": sampler, "polling_mode": True}}
         tq.init(OmegaConf.create(conf, flags={"allow_objects": True}))
         players = [Player(f"{name}{seed}", group_size, ranked) for seed in range(seeds)]

@@ -1,12 +1,13 @@
-"""The same random calls on the original and on the drop-in. TRANSFER_QUEUE_PYTHON names an interpreter that has the
-original; without it, one is built under .envs/."""
+"""The same random calls on several releases of the original, and on the drop-in with that release installed beside it.
+
+Each release goes into a small folder under .envs/, and borrows torch and Ray from the tests' environment.
+"""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,29 +15,27 @@ import pytest
 from tests.ray_support import ROOT, quiet_variables
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
-SEEDS, CALLS = 5, 120
+CALLS = 120
+# For each release, how many samplers and seeds to play. The samplers are the same in all, so the older ones need few.
+GAMES = {"0.1.6": (1, 3), "0.1.8": (1, 3), "0.1.11": (3, 5)}
 
 
-def original_python():
-    if named := os.environ.get("TRANSFER_QUEUE_PYTHON"):
-        return named
-    folder = ROOT / ".envs" / "transfer-queue"
-    python, stamp = folder / "bin" / "python", folder / ".installed"
-    if not stamp.exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        install = [python, "-m", "pip", "install", "-q"]
-        subprocess.run([*install, f"torch=={version('torch').partition('+')[0]}"], check=True)
-        same = [f"{name}=={version(name)}" for name in ("tensordict", "ray")]
-        subprocess.run([*install, "TransferQueue==0.1.11", *same], check=True)
+def installed(release):
+    folder = ROOT / ".envs" / f"transfer-queue-{release}"
+    if not (stamp := folder / ".installed").exists():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--upgrade", "--target", folder]
+        subprocess.run([*install, f"TransferQueue=={release}", "pyzmq", "psutil"], check=True)
         stamp.touch()
-    return python
+    return folder
 
 
-def play(python, output):
+def play(release, output, prefix=()):
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         env = {**os.environ, **quiet_variables(home), "TQ_NUM_THREADS": "1", "RAY_ADDRESS": "local"}
-        command = [python, Path(__file__).with_name("differential_player.py"), output, str(SEEDS), str(CALLS)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        env["PYTHONPATH"] += os.pathsep + str(installed(release))
+        player = [sys.executable, Path(__file__).with_name("differential_player.py"), output]
+        player += map(str, (*GAMES[release], CALLS))
+        done = subprocess.run([*prefix, *player], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(output.read_text())
 
@@ -50,17 +49,19 @@ def agree(theirs, ours):
     return len(theirs) == len(ours) and all(map(agree, theirs, ours))
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("differential")
-    theirs, ours = play(original_python(), folder / "theirs.json"), play(sys.executable, folder / "ours.json")
-    assert (theirs["version"], ours["version"]) == ("0.1.11", "0.1.11+headrace")
+@pytest.fixture(scope="module", params=GAMES)
+def reports(request, tmp_path_factory):
+    release, folder = request.param, tmp_path_factory.mktemp("differential")
+    theirs = play(release, folder / "theirs.json")
+    ours = play(release, folder / "ours.json", [sys.executable, "-m", "headrace", "run"])
+    assert (theirs["version"], ours["version"]) == (release, f"{release}+headrace")
     return theirs, ours
 
 
 def test_every_answer_is_the_same(reports):
     theirs, ours = (report["logs"] for report in reports)
-    assert sum(map(len, theirs.values())) == sum(map(len, ours.values())) == 3 * SEEDS * 2 * CALLS
+    samplers, seeds = GAMES[reports[0]["version"]]
+    assert sum(map(len, theirs.values())) == sum(map(len, ours.values())) == samplers * seeds * 2 * CALLS
     for game, log in theirs.items():
         for number, (expected, got) in enumerate(zip(log, ours[game])):
             assert agree(expected, got), f"{game}, call {number}:\noriginal: {expected}\ndrop-in:  {got}"
