@@ -20,7 +20,8 @@ ROWS = PROMPTS * GROUP_SIZE
 def worker_config():
     """Attaches this process, and fetches the config that the driver's `init` merged."""
     tq.init()
-    return ray.get(ray.get_actor("TransferQueueController", namespace="transfer_queue").get_config.remote())
+    controller = ray.get_actor("TransferQueueController", namespace="transfer_queue")  # older Rays need it held
+    return ray.get(controller.get_config.remote())
 
 
 def stream(config, task, fields, batch_size, dp_rank=0):

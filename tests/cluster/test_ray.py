@@ -37,7 +37,8 @@ def ledger_pids():
 
 
 def store_pids(node):
-    pid = pid_of(ray.get(ledger_supervisor().__ray_call__.remote(lambda self: self._stores[node])))
+    supervisor = ledger_supervisor()
+    pid = pid_of(ray.get(supervisor.__ray_call__.remote(lambda self: self._stores[node])))
     return pid, children(pid)[0]
 
 

@@ -33,15 +33,16 @@ class Worker:
 def test_one_racing_init_wins_and_the_service_ends_with_its_creator():
     workers = [Worker.remote() for _ in range(2)]
     confs = ray.get([worker.call.remote("init", {"owner": number}) for number, worker in enumerate(workers)])
-    owner = ray.get(controller().get_config.remote()).owner
+    actor = controller()
+    owner = ray.get(actor.get_config.remote()).owner
     assert ["controller" in conf for conf in confs] == [number == owner for number in range(2)]
     tq.kv_put("a", "p", {"n": 1})
     ray.get(workers[1 - owner].call.remote("close"))
     assert ray.get(workers[1 - owner].call.remote("kv_list")) == {"p": {"a": {}}}
     with headrace.connect() as native:
         assert native.partition("p").list() == {"a": {}}
-    assert ray.get(controller().list_partitions.remote()) == ["p"]
-    ray.get(controller().clear_partition.remote("p"))
+    assert ray.get(actor.list_partitions.remote()) == ["p"]
+    ray.get(actor.clear_partition.remote("p"))
     assert tq.kv_list() == {}
     ray.kill(workers[owner])
     assert eventually(lambda: tq.init(), 120).controller.sampler == "SequentialSampler"

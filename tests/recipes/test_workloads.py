@@ -34,7 +34,10 @@ def pretrained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="long"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    inputs = ["input_ids", "attention_mask"]  # as GPT-2's own; transformers 4 would add token types
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<end>", model_input_names=inputs
+    )
     config = transformers.GPT2Config(
         vocab_size=len(WORDS), n_positions=14, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )

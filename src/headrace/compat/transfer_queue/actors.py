@@ -97,7 +97,8 @@ class _Forwarder:
         """Marks this actor as ours."""
 
     def get_config(self) -> Any:
-        conf = ray.get(ray.get_actor(NAME, namespace=NAMESPACE).get_config.remote())
+        controller = ray.get_actor(NAME, namespace=NAMESPACE)
+        conf = ray.get(controller.get_config.remote())
         return conf and mixed_jobs.OnlyForTheDropIn(conf)
 
 
