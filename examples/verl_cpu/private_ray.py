@@ -18,11 +18,12 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @contextlib.contextmanager
 def running(command, variables, **popen):
-    """Yields the command's process. Leaving the block ends every descendant of this process."""
+    """Yields the command's process. Leaving the block ends every descendant of this process.
+
+    Ctrl-C kills the command, and KeyboardInterrupt comes only after the clean-up, so that nothing cuts that short.
+    """
     # Linux now hands orphans to this process, so Ray's workers can still be found after their parent has gone.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    for number in STOP_SIGNALS:
-        signal.signal(number, _interrupt)
     # These would lead the command to somebody else's cluster or service.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "HEADRACE_"))}
     with tempfile.TemporaryDirectory(prefix="ray") as home:
@@ -35,24 +36,24 @@ def running(command, variables, **popen):
             "RAY_worker_niceness": "0",  # with Ray's default of 15, training stands still on a busy machine
             "GLOO_SOCKET_IFNAME": "lo",
         }
+        process = subprocess.Popen(command, env=inherited | private | variables, stdin=subprocess.DEVNULL, **popen)
+        signals = []
+
+        def stop(number, frame):
+            signals.append(number)
+            process.kill()
+
         try:
-            yield subprocess.Popen(command, env=inherited | private | variables, stdin=subprocess.DEVNULL, **popen)
+            for number in STOP_SIGNALS:
+                signal.signal(number, stop)
+            yield process
         finally:
             _end_descendants()
-
-
-def _ignore_signals():
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _interrupt(number, frame):
-    _ignore_signals()  # a second Ctrl-C must not cut the clean-up short
-    raise KeyboardInterrupt
+    if signals:
+        raise KeyboardInterrupt
 
 
 def _end_descendants():
-    _ignore_signals()
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):

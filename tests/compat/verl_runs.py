@@ -52,7 +52,7 @@ class Run:
         return value
 
     def finish(self, status=0):
-        assert self.process.wait() == status, self.output
+        assert self.process.wait() == status, f"status {self.process.returncode}\n{self.output}"
         assert processes_with("cwd", self.folder) == set(), "the run left processes behind"
         return self
 
