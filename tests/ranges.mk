@@ -10,6 +10,9 @@ create = rm -rf $(@D) && $(CONDA) create -q -y -p $(CURDIR)/$(@D) --override-cha
 install = $(@D)/bin/uv pip install -q --python $(@D)/bin/python
 TEST_TOOLS := pytest pytest-timeout pytest-xdist build markdown-it-py
 
+# uv installs no bytecode, so without this every process would compile torch again.
+test-lowest test-highest test-newest-python: export PYTHONDONTWRITEBYTECODE =
+
 .PHONY: test-ranges test-lowest test-highest test-newest-python
 
 test-ranges: test-lowest test-highest test-newest-python

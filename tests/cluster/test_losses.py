@@ -190,14 +190,15 @@ def test_a_loaders_workers_go_on_past_rows_that_are_lost_before_they_read(make_f
     rows = fleet.client.partition("rows")
     rows.seal()
     dataset = headrace.StreamingDataset(rows, "train", ["n", "x"], 1, numpy=True, timeout=30)
-    go = multiprocessing.Event()
+    go = multiprocessing.get_context("fork").Event()
 
     def lose_a_store_under_the_leases():
         eventually(lambda: getattr(rows.status().tasks.get("train"), "leased", 0) == 4)
         fleet.lose(fleet.stores[0])
         go.set()
 
-    with headrace.StreamingDataLoader(dataset, 1, prefetch_factor=4, worker_init_fn=lambda _: go.wait()) as loader:
+    options = {"prefetch_factor": 4, "worker_init_fn": lambda _: go.wait(), "multiprocessing_context": "fork"}
+    with headrace.StreamingDataLoader(dataset, 1, **options) as loader:
         batches = iter(loader)
         lose_a_store_under_the_leases()
         assert [numbers_in(batch) for batch in batches] == [[1], [3]]

@@ -27,7 +27,8 @@ def fill(partition, count, seal=True, first=0, **options):
 
 def loader(partition, size=2, workers=0, collate=None, **options):
     dataset = StreamingDataset(partition, "t", ["x", "tokens"], size, **options)
-    return StreamingDataLoader(dataset, workers, collate_fn=collate)
+    # These tests' lambdas cannot be pickled, and Python 3.14 no longer forks by default.
+    return StreamingDataLoader(dataset, workers, collate_fn=collate, multiprocessing_context=collate and "fork")
 
 
 def seen(batches):

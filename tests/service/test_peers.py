@@ -59,17 +59,17 @@ def test_a_recorded_hello_cannot_be_replayed(service, bystander):
 
 def test_a_client_of_another_version(service, bystander):
     with Raw(service) as peer:
-        assert peer.hello(version=2) == Failed("ProtocolError", "the service speaks protocol 1, not 2")
+        assert peer.hello(version=1) == Failed("ProtocolError", "the service speaks protocol 2, not 1")
         peer.wait_until_closed()
 
 
 @pytest.mark.parametrize(
     ("greeting", "error", "words"),
     [
-        (handshake.GREETING.pack(handshake.MAGIC, 2, b""), headrace.ProtocolError, "speaks protocol 2"),
+        (handshake.GREETING.pack(handshake.MAGIC, 3, b""), headrace.ProtocolError, "speaks protocol 3"),
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", headrace.ProtocolError, "not a Headrace service"),
         (
-            handshake.GREETING.pack(handshake.MAGIC, 1, b"") + frame(handshake.Welcome(b"a guess", 1)),
+            handshake.GREETING.pack(handshake.MAGIC, handshake.VERSION, b"") + frame(handshake.Welcome(b"a guess", 1)),
             headrace.AuthenticationError,
             "does not know the secret",
         ),

@@ -33,6 +33,7 @@ _FLOAT8 = {
     "float8_e4m3fn": (3, 7, {0x7F: np.nan, 0xFF: np.nan}),
     "float8_e4m3fnuz": (3, 8, {0x80: np.nan}),
     "float8_e5m2fnuz": (2, 16, {0x80: np.nan}),
+    "float8_e5m3fnu": (3, 15, {0xFF: np.nan}),
 }
 
 
@@ -128,8 +129,9 @@ def _float8_values(name: str) -> Array:
     if name not in _FLOAT8:
         raise InvalidType(f"numpy has nothing like the dtype {name}; read it as a tensor")
     bits, bias, special = _FLOAT8[name]
-    exponent, fraction = (codes & 0x7F) >> bits, codes % 2**bits / 2**bits
-    values = np.where(codes & 0x80, -1, 1) * (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    sign = 0 if name.endswith("fnu") else 0x80  # the "u" is for unsigned
+    exponent, fraction = (codes & ~sign) >> bits, codes % 2**bits / 2**bits
+    values = np.where(codes & sign, -1, 1) * (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
     values[list(special)] = list(special.values())
     return np.asarray(values, np.float32)
 
