@@ -1,4 +1,4 @@
-"""Two stores that exchange rows through Mooncake. Needs `pip install headrace[mooncake]` and libibverbs.
+"""Two stores that exchange rows through Mooncake. docs/mooncake.md says what to install.
 
 On a cluster each store runs on its own host, with `"protocol": "rdma"` and the address of a master that you run.
 """
