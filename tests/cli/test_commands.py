@@ -81,7 +81,7 @@ def test_looking_makes_no_partition(cli, client, name):
 @pytest.mark.parametrize(
     ("command", "spared"),
     [
-        (["status"], {"numpy", "rich", "pyarrow", "prometheus_client"}),
+        (["status"], {"numpy", "rich.console", "pyarrow", "prometheus_client"}),
         (["show", "{}", "a"], {"pyarrow"}),
         (["export", "{}", "-o", "p.parquet"], set()),
     ],

@@ -55,7 +55,7 @@ def test_a_sampler_chooses_among_the_ready_rows(part):
 def test_a_sampler_that_declines_is_asked_again_when_rows_come(part, background):
     part.put(numbered(1))
     waiting = background(take, part, "work", ["n"], **mine("pairs"))
-    eventually(lambda: "chose none" in part.why("work"))
+    eventually(lambda: "work" in part.status().tasks and "chose none" in part.why("work"))
     part.put(numbered(2, 1))
     assert plain(waiting.result()["n"]) == [0, 1]
     part.seal()
