@@ -183,7 +183,7 @@ class LedgerSupervisor:
                 self._place(insist=True)
             except Exception as error:  # Ray's own control plane may be restarting
                 log.warning("cannot look for new Ray nodes: %r", error)
-        self._stop_stores()
+        self._stop_processes()
 
     def endpoint(self) -> Endpoint | Error | None:
         if self._stopped:
