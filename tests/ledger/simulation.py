@@ -152,7 +152,7 @@ class Simulation:
             return do.Put(**where, rows=new), [self.cells(["prompt"], new.count)]
         if luck < 0.23 and worker.places:
             (name, rank), (index, lease) = rng.choice(sorted(worker.places.items()))
-            return do.GoOn(partition=name, task="train", lease=lease, index=index - 1, rank=rank, peer=0), []
+            return do.SkipBatch(partition=name, task="train", lease=lease, index=index - 1, rank=rank, peer=0), []
         if luck < 0.86:
             return self.random_take(worker, name), []
         if luck < 0.88:
@@ -220,7 +220,7 @@ class Simulation:
             assert not isinstance(call.outcome, Done), f"{type(call.command).__name__} took effect twice"
             self.auditor.answered(caller.session, call.command, call.values, reply, self.now)
             call.outcome = reply
-        elif isinstance(reply, Done) and not isinstance(call.command, do.GoOn):
+        elif isinstance(reply, Done) and not isinstance(call.command, do.SkipBatch):
             assert reply == call.outcome, "a retry got another answer"
         worker = next((worker for worker in self.workers if worker.call is call), None)
         if worker is not None and self.rng.random() < 0.05:

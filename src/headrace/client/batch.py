@@ -305,7 +305,7 @@ class BatchOperations:
                 yield from self._give_back(rows, failed=False)  # any that are still held
         if (lease.released or lease.in_doubt) and self.index is not None and (ranks := lease.take.ranks) is not None:
             seat = {"lease": lease.serial, "index": self.index, "rank": ranks.rank, "peer": ranks.peer}
-            go_on = commands.GoOn(partition=lease.take.partition, task=lease.take.task or "", **seat)
+            go_on = commands.SkipBatch(partition=lease.take.partition, task=lease.take.task or "", **seat)
             yield from lease.handle.session.call(go_on, Done)
 
     def _left_to_stream(self) -> list[int]:

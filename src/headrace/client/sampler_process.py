@@ -19,12 +19,12 @@ from headrace.client.session import Options, Session
 from headrace.errors import Unavailable
 from headrace.protocol import commands
 from headrace.protocol.framing import frame
-from headrace.protocol.replies import Question, Table
+from headrace.protocol.replies import SamplerRequest, Table
 from headrace.service.parent import Parent
 from headrace.settings import MAX_ROWS_PER_CALL
 
 
-def _choose(sampler: Any, question: Question, session: Session) -> tuple[list[int], bytes]:
+def _choose(sampler: Any, question: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
     """The rows to lease, and a result for the caller."""
 
     def describe(partition: str, rows: Sequence[int]) -> Table:
@@ -59,11 +59,11 @@ def main() -> None:
         parent.answer(repr(error).encode())
         return
     parent.answer(b"")
-    command = commands.NextQuestion(sampler=name)
+    command = commands.NextSamplerRequest(sampler=name)
     with suppress(Unavailable):
         while True:
-            question = run(session.call(command, Question))
-            command = commands.NextQuestion(sampler=name, answers=question.id)
+            question = run(session.call(command, SamplerRequest))
+            command = commands.NextSamplerRequest(sampler=name, answers=question.id)
             try:
                 command.rows, command.result = _choose(sampler, question, session)
             except Exception as error:

@@ -10,13 +10,13 @@ from typing import Any
 from headrace.client.children import Child
 from headrace.errors import InvalidType, SamplerError, Unavailable
 from headrace.protocol.handshake import Started
-from headrace.protocol.replies import Question, Table
+from headrace.protocol.replies import SamplerRequest, Table
 
 
 class Candidates:
     """What a sampler's `sample(candidates, batch_size, **sampler_args)` chooses from. It returns some of `rows`."""
 
-    def __init__(self, question: Question, describe: Callable[[str, Sequence[int]], Table]) -> None:
+    def __init__(self, question: SamplerRequest, describe: Callable[[str, Sequence[int]], Table]) -> None:
         self.partition, self.task = question.partition or "", question.task
         self.rows = question.rows
         """The ids of the ready rows, oldest first."""

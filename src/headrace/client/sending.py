@@ -204,7 +204,7 @@ def _be_admitted(
     timeout: float | None,
 ) -> Operation[None]:
     ask: Callable[[commands.Command], Operation[Reply]] = partial(session.ask, session.ledger, ticket)
-    admit = commands.Admit(partition=command.partition, rows=0, nbytes=nbytes, stores=stores)
+    admit = commands.ReserveSpace(partition=command.partition, rows=0, nbytes=nbytes, stores=stores)
     admit.timeout = timeout if timeout is None else ticket.remaining()
     if isinstance(command, commands.Put):
         new = command.rows

@@ -14,7 +14,7 @@ from headrace.ledger.picking import Choice, measure, pick, tidy
 from headrace.ledger.records import PRESENT, Caller, Deal, Dealer, Row, Share
 from headrace.ledger.state import State
 from headrace.ledger.views import OUT, View
-from headrace.protocol.commands import GoOn, Take
+from headrace.protocol.commands import SkipBatch, Take
 from headrace.protocol.options import Ranks
 from headrace.protocol.replies import Done, Ended, Granted
 from headrace.scheduling.balance import attention_cost, balance
@@ -22,9 +22,9 @@ from headrace.scheduling.micro import micro_batches
 
 
 def attempt(caller: Caller, take: Take, ranks: Ranks, view: View) -> Granted | Ended | None:
-    dealer = view.task.dealers.get(take.ticket)
+    dealer = view.task.dealers.get(take.series)
     if dealer is not None and dealer.size != ranks.size:
-        if not dissolve_if_abandoned(view, take.ticket):
+        if not dissolve_if_abandoned(view, take.series):
             raise InvalidArgument(f"`{view.task.name}` is being taken by {dealer.size} ranks, not {ranks.size}")
         dealer = None
     dealer = dealer or Dealer(ranks.size)
@@ -45,10 +45,10 @@ def attempt(caller: Caller, take: Take, ranks: Ranks, view: View) -> Granted | E
                 return None
             name, task = view.partition.name, view.task.name
             view.partition.state.record(
-                facts.DealingEnded(name, task, take.ticket, ranks.size, dealer.next_index, where)
+                facts.DealingEnded(name, task, take.series, ranks.size, dealer.next_index, where)
             )
             return Ended()
-        deal = view.task.dealers[take.ticket].deals[index]
+        deal = view.task.dealers[take.series].deals[index]
     return _serve(caller, take, ranks, view, deal)
 
 
@@ -69,7 +69,7 @@ def _next_for(dealer: Dealer, caller: Caller, ranks: Ranks) -> int:
     return min(unseen, default=dealer.next_index)
 
 
-def go_on(state: State, session: int, command: GoOn) -> Done:
+def go_on(state: State, session: int, command: SkipBatch) -> Done:
     """A rank cannot redo a batch alone, so rows that it gave back and goes on without join a later one."""
     partition = state.partitions.get(command.partition)
     if partition is None or command.lease < max(state.loaded_at, partition.instance):
@@ -110,7 +110,7 @@ def _deal(take: Take, ranks: Ranks, view: View, index: int) -> bool:
     if not take.keep:
         _fill(plans, shares, choice, take, ranks, length)
     partition.state.record(
-        facts.Dealt(partition.name, view.task.name, take.ticket, index, ranks.peers, take.keep, plans)
+        facts.Dealt(partition.name, view.task.name, take.series, index, ranks.peers, take.keep, plans)
     )
     return True
 
@@ -181,7 +181,7 @@ def _serve(caller: Caller, take: Take, ranks: Ranks, view: View, deal: Deal) -> 
         masked = share.plan.masked if share.had else _masked(share, view)
         hidden = set(masked)
         rows = [row for position, row in enumerate(share.rows) if position not in hidden]
-    return grant(caller, take, view, rows, facts.Seat(take.ticket, deal.index, ranks.rank, ranks.peer, masked))
+    return grant(caller, take, view, rows, facts.Seat(take.series, deal.index, ranks.rank, ranks.peer, masked))
 
 
 def _masked(share: Share, view: View) -> list[int]:

@@ -11,7 +11,7 @@ from headrace.ledger.partition import Partition
 from headrace.ledger.records import Group, Lease, Row, Task
 from headrace.ledger.state import State
 from headrace.ledger.views import FILTERED, PENDING, View
-from headrace.protocol.commands import Admit, Take, Watch
+from headrace.protocol.commands import ReserveSpace, Take, Watch
 
 SAMPLE = 20_000  # units looked at, so that explaining a huge backlog stays quick
 
@@ -228,7 +228,7 @@ def idle_task(partition: Partition, task: Task) -> str:
     return f"no worker has asked for rows of {task.name}; {_many(partition.unfinished(task), 'row')} to do"
 
 
-def admit(state: State, command: Admit, obstacle: str) -> str:
+def admit(state: State, command: ReserveSpace, obstacle: str) -> str:
     text = f"a put of {_many(command.rows, 'row')} to `{command.partition}` waits because {obstacle}"
     largest = max(state.partitions.values(), key=lambda p: sum(f.nbytes for f in p.written.values()), default=None)
     if largest is None or "full" not in obstacle:

@@ -78,22 +78,22 @@ class Ledger:
         if isinstance(command, commands.Abandon):
             self._abandon(Caller(caller.session, command.slot, command.call), command.finisher)
             return None
-        if isinstance(command, commands.GoOn):  # safe to repeat
+        if isinstance(command, commands.SkipBatch):  # safe to repeat
             return dealing.go_on(state, caller.session, command)
-        if isinstance(command, commands.NextQuestion):
+        if isinstance(command, commands.NextSamplerRequest):
             self.waits.samplers.listen(caller, command)
             return None
         call, outcome = state.sessions[caller.session].last.get(caller.slot, (-1, None))
         if caller.call < call or (caller.call == call and outcome is None):
             raise InvalidArgument("this call was abandoned")
         repeated = outcome if caller.call == call else None
-        if isinstance(command, commands.Admit) and repeated:
+        if isinstance(command, commands.ReserveSpace) and repeated:
             return Done()  # the put is in already, and its retry only needs to hear so
         if isinstance(command, commands.Take) and repeated and (lease := state.leases.get(repeated.count)):
             return describe_lease(lease, command, lease.partition.bits(Query.of(command).fields))
         if isinstance(command, commands.Take) and repeated and repeated.rows and command.partition in state.partitions:
             return describe_again(state.partitions[command.partition], command, repeated.rows)
-        if isinstance(command, (commands.Take, commands.Watch, commands.Admit, commands.Consult)):
+        if isinstance(command, (commands.Take, commands.Watch, commands.ReserveSpace, commands.CallSampler)):
             if isinstance(command, commands.Watch) and command.settings is not None:
                 partitions.obtain(state, command)
             self.waits.submit(caller, command)

@@ -9,7 +9,7 @@ from headrace.ledger.partition import Partition
 from headrace.ledger.records import SET_ASIDE, Caller
 from headrace.ledger.restoring import decode
 from headrace.ledger.state import State
-from headrace.protocol.commands import Admit
+from headrace.protocol.commands import ReserveSpace
 from headrace.settings import format_bytes
 
 
@@ -17,16 +17,16 @@ class Room:
     def __init__(self, state: State, max_rows: int | None) -> None:
         self.state = state
         self._max_rows = max_rows
-        self._promised: dict[tuple[int, int], Admit] = {}  # by session and slot, until that slot's next call
+        self._promised: dict[tuple[int, int], ReserveSpace] = {}  # by session and slot, until that slot's next call
 
-    def promise(self, caller: Caller, admit: Admit) -> None:
+    def promise(self, caller: Caller, admit: ReserveSpace) -> None:
         self._promised[caller.session, caller.slot] = admit
 
     def redeem(self, session: int, slot: int | None = None) -> None:
         if self._promised:
             self._promised = {k: v for k, v in self._promised.items() if k[0] != session or slot not in (None, k[1])}
 
-    def obstacle(self, admit: Admit) -> str | None:
+    def obstacle(self, admit: ReserveSpace) -> str | None:
         """Why the put must wait, if it must. Raises if waiting cannot help."""
         partition = self.state.partitions.get(admit.partition)
         if partition and admit.rows:

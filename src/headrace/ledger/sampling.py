@@ -13,8 +13,8 @@ from headrace.ledger.lookup import near
 from headrace.ledger.picking import first
 from headrace.ledger.records import Caller
 from headrace.ledger.views import View
-from headrace.protocol.commands import Consult, NextQuestion, Take
-from headrace.protocol.replies import Answer, Ended, Failed, Granted, Question, Reply
+from headrace.protocol.commands import CallSampler, NextSamplerRequest, Take
+from headrace.protocol.replies import Answer, Ended, Failed, Granted, SamplerRequest, Reply
 
 if TYPE_CHECKING:
     from headrace.ledger.waiting import Waiter, Waits
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Asked:
-    question: Question
+    question: SamplerRequest
     waiter: Waiter
     situation: tuple[int, int, bool] | None
     at: float
@@ -89,17 +89,17 @@ class Samplers:
             units = first(view.pool, command.max_offered) if command.max_offered else sorted(view.ready)
             rows = [] if view.partition.dismantled else [row.id for unit in units for row in view.members(unit)]
             situation = _situation(view)
-            question = Question(
+            question = SamplerRequest(
                 next(self._serial), command.sampler_args, command.partition, view.task.name, command.batch_size, rows,
                 final=situation[2],
             )  # fmt: skip
         else:
-            question = Question(next(self._serial), command.args if isinstance(command, Consult) else b"")
+            question = SamplerRequest(next(self._serial), command.args if isinstance(command, CallSampler) else b"")
         host.asked = _Asked(question, waiter, situation, self._waits.state.now)
         self._waits.replies.append((host.listener, question))
         host.listener = None
 
-    def listen(self, caller: Caller, command: NextQuestion) -> None:
+    def listen(self, caller: Caller, command: NextSamplerRequest) -> None:
         host = self._host(command.sampler)
         asked, host.asked = host.asked, None
         host.session, host.died = caller.session, False
@@ -116,7 +116,7 @@ class Samplers:
         host.listener = caller
         self._ask(host)
 
-    def _accept(self, host: _Host, asked: _Asked, answer: NextQuestion) -> Granted | Answer | None:
+    def _accept(self, host: _Host, asked: _Asked, answer: NextSamplerRequest) -> Granted | Answer | None:
         """None: the take is to be looked at afresh."""
         take, view = asked.waiter.command, asked.waiter.view
         if answer.error is not None:

@@ -13,7 +13,7 @@ from headrace.ledger.room import Room
 from headrace.ledger.sampling import Samplers
 from headrace.ledger.state import State
 from headrace.ledger.views import View
-from headrace.protocol.commands import Admit, Consult, Take, Watch
+from headrace.protocol.commands import ReserveSpace, CallSampler, Take, Watch
 from headrace.protocol.replies import Done, Ended, Failed, Granted, Reply, Watched
 from headrace.protocol.status import Event
 
@@ -21,7 +21,7 @@ from headrace.protocol.status import Event
 @dataclass(eq=False, slots=True)
 class Waiter:
     caller: Caller
-    command: Take | Watch | Admit | Consult
+    command: Take | Watch | ReserveSpace | CallSampler
     began: float
     view: View | None = None
     declined: tuple[int, int, bool] | None = None  # the state in which its sampler last chose nothing
@@ -37,7 +37,7 @@ class Waits:
         self.by_partition: dict[str, dict[Waiter, None]] = {}  # watches, and takes whose partition does not exist
         self._views: dict[str, dict[View, None]] = {}  # those that have waiters
 
-    def submit(self, caller: Caller, command: Take | Watch | Admit | Consult) -> None:
+    def submit(self, caller: Caller, command: Take | Watch | ReserveSpace | CallSampler) -> None:
         if isinstance(command, Take):
             taking.check(command)
         self.cancel(caller)
@@ -45,9 +45,9 @@ class Waits:
         self.attempt(waiter)
         if caller not in self.all:
             return
-        if isinstance(command, Admit):
+        if isinstance(command, ReserveSpace):
             self.admits[waiter] = None
-        elif not isinstance(command, Consult):
+        elif not isinstance(command, CallSampler):
             self._file(waiter, command.partition)
         if command.timeout is not None:
             self.state.timers.set(("waiter", caller), self.state.now + command.timeout)
@@ -74,9 +74,9 @@ class Waits:
         command, state = waiter.command, self.state
         if command.timeout is not None:
             state.timers.cancel(("waiter", caller))
-        if isinstance(command, Admit):
+        if isinstance(command, ReserveSpace):
             self.admits.pop(waiter, None)
-        elif not isinstance(command, Consult):
+        elif not isinstance(command, CallSampler):
             self._unfile(waiter, command.partition)
         self.samplers.forget(waiter)
         if (view := waiter.view) is not None and waiter.began < state.now:
@@ -88,9 +88,9 @@ class Waits:
     def event(self, waiter: Waiter, ended: bool) -> Event | None:
         """For the history: the wait of a take, of a put for room, or of a worker for a version."""
         command, state = waiter.command, self.state
-        if isinstance(command, Consult) or (isinstance(command, Watch) and command.version is None):
+        if isinstance(command, CallSampler) or (isinstance(command, Watch) and command.version is None):
             return None
-        what = ("block" if isinstance(command, Admit) else "wait") + ("ed" if ended else "ing")
+        what = ("block" if isinstance(command, ReserveSpace) else "wait") + ("ed" if ended else "ing")
         task, worker = command.task if isinstance(command, Take) else None, state.worker(waiter.caller.session)
         return Event(state.now, what, command.partition, [], task=task or "", worker=worker, began=waiter.began)
 
@@ -106,7 +106,7 @@ class Waits:
                 reply = self._take(waiter, command)
             elif isinstance(command, Watch):
                 reply = self._watch(command)
-            elif isinstance(command, Consult):
+            elif isinstance(command, CallSampler):
                 self.samplers.enqueue(command.sampler, waiter)
             elif self._room.obstacle(command) is None:
                 self._room.promise(waiter.caller, command)
@@ -186,19 +186,19 @@ class Waits:
 
     def why(self, waiter: Waiter) -> str:
         command = waiter.command
-        if isinstance(command, Admit):
+        if isinstance(command, ReserveSpace):
             return explain.admit(self.state, command, self._room.obstacle(command) or "")
         if isinstance(command, Watch):
             return explain.watch(self.state, command)
         sampler = self.samplers.why(waiter)
-        if isinstance(command, Consult):
+        if isinstance(command, CallSampler):
             return sampler
         text = explain.take(self.state, command, waiter.view, waiter.caller.session)
         return "; ".join(filter(None, [text, sampler, self.why_puts_wait(command.partition)]))
 
     def why_puts_wait(self, partition: str) -> str:
         for waiter in self.admits:
-            if isinstance(waiter.command, Admit) and waiter.command.partition == partition:
+            if isinstance(waiter.command, ReserveSpace) and waiter.command.partition == partition:
                 return self.why(waiter)
         return ""
 

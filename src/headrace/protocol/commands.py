@@ -71,7 +71,7 @@ class Put(Creating, kw_only=True):
     any_dtype: bool = False  # the values may differ in dtype from those that their fields have
 
 
-class Admit(Creating, kw_only=True):
+class ReserveSpace(Creating, kw_only=True):
     """Waits until a put of this size may go ahead."""
 
     rows: Natural
@@ -121,7 +121,7 @@ class Take(OnPartition, kw_only=True):
     ranks: Ranks | None = None
     index: Natural | None = None
     follows: Natural | None = None  # in a stream, the lease of the batch before `index`
-    ticket: Key = ""  # names a separate series of batch indexes
+    series: Key = ""  # names a separate count of batch indexes
     keep: bool = False  # an index can be asked for again until the partition is cleared
     micro_tokens: Positive | None = None
     micro_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1
@@ -138,7 +138,7 @@ class Take(OnPartition, kw_only=True):
     timeout: Seconds | None = None
 
 
-class GoOn(OnPartition, kw_only=True):
+class SkipBatch(OnPartition, kw_only=True):
     """A ranked stream leaves behind a batch of which it has released or lost rows."""
 
     task: Name
@@ -286,7 +286,7 @@ class Stores(Command, kw_only=True):
     pass
 
 
-class NextQuestion(Command, kw_only=True):
+class NextSamplerRequest(Command, kw_only=True):
     """From a sampler's process: answers the last question, and waits for another."""
 
     sampler: Name
@@ -296,7 +296,7 @@ class NextQuestion(Command, kw_only=True):
     error: str | None = None
 
 
-class Consult(Command, kw_only=True):
+class CallSampler(Command, kw_only=True):
     """A message for a sampler's process that involves no rows."""
 
     sampler: Name
@@ -328,9 +328,9 @@ class Load(Command, kw_only=True):
 
 
 LedgerCommand = (
-    Open | Put | Admit | Update | Take | GoOn | Commit | Release | Drop | Get | Segments | Describe | List | Count
+    Open | Put | ReserveSpace | Update | Take | SkipBatch | Commit | Release | Drop | Get | Segments | Describe | List | Count
     | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why
-    | History | Stores | NextQuestion | Consult | Abandon | Goodbye | Save | Load | Changed | Calls
+    | History | Stores | NextSamplerRequest | CallSampler | Abandon | Goodbye | Save | Load | Changed | Calls
 )  # fmt: skip
 
 

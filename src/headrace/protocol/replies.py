@@ -166,7 +166,7 @@ class Usage(Reply):
     store: StoreStatus
 
 
-class Question(Reply):
+class SamplerRequest(Reply):
     """For a sampler's process. Without a partition, it is a consultation."""
 
     id: int
@@ -194,6 +194,6 @@ class Reserved(Reply):
 
 AnyReply = (
     Done | Failed | NoRoom | Gone | Waiting | Delivery | Plan | Granted | Ended | Table | Listing | Numbers | Texts
-    | Opened | Watched | Report | Events | StoreList | Question | Answer | Saved | Reserved | Usage | Changes
+    | Opened | Watched | Report | Events | StoreList | SamplerRequest | Answer | Saved | Reserved | Usage | Changes
     | CallList
 )  # fmt: skip

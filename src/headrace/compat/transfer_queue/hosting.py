@@ -16,7 +16,7 @@ from headrace.client.rows import row_tags
 from headrace.client.session import Session
 from headrace.errors import NotFound
 from headrace.protocol import commands
-from headrace.protocol.replies import Question, Table
+from headrace.protocol.replies import SamplerRequest, Table
 from headrace.protocol.tags import Tags
 
 
@@ -30,7 +30,7 @@ class Choice(msgspec.Struct):
 class PartitionView:
     """The `partition` that a sampler is given. Rows that were cleared are left out of every answer."""
 
-    def __init__(self, question: Question, session: Session) -> None:
+    def __init__(self, question: SamplerRequest, session: Session) -> None:
         self.partition_id, self._session = question.partition or "", session
         self.final = question.final
         """Whether the last insert was declared, and no other row can still become ready."""
@@ -75,7 +75,7 @@ class Hosted:
         self._sampler = sampler
         self.sample = sampler.sample
 
-    def _answer_question(self, question: Question, session: Session) -> tuple[list[int], bytes]:
+    def _answer_question(self, question: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
         if question.partition is None:
             hook, arguments = pickle.loads(question.args)
             return [], pickle.dumps(self._hook(hook, *arguments))
@@ -89,7 +89,7 @@ class Hosted:
         method = getattr(self._sampler, name, None)
         return method and method(*arguments, **keywords)
 
-    def _choose(self, question: Question, view: PartitionView) -> tuple[list[int], bytes]:
+    def _choose(self, question: SamplerRequest, view: PartitionView) -> tuple[list[int], bytes]:
         config, batch_size = pickle.loads(question.args), question.batch_size or 0
         stream, by_tokens = (view.partition_id, question.task), "token_budget" in config
         if by_tokens:
@@ -108,7 +108,7 @@ class Hosted:
         fresh = [row for row in dict.fromkeys(map(operator.index, consumed)) if row in offered]
         return fresh, msgspec.msgpack.encode(choice)
 
-    def _why_empty(self, question: Question, view: PartitionView, config: Mapping[str, Any]) -> str | None:
+    def _why_empty(self, question: SamplerRequest, view: PartitionView, config: Mapping[str, Any]) -> str | None:
         """None if rows may still come. It is decided with the answer, so that every pipeline stage hears the same."""
         stream = view.partition_id, question.task
         if self._hook("is_dummy_round", *stream, config.get("dp_rank"), config.get("batch_index")):

@@ -154,9 +154,9 @@ def _ask_ledger(take: commands.Take, rules: Rules, config: Mapping[str, Any]) ->
         if not 0 <= rank < rules.dp_size:
             return False
         take.ranks, take.batch_size = Ranks(rank, rules.dp_size, balance="tokens"), batch_size * rules.dp_size
-        take.length, take.default_length, take.ticket = LENGTH_TAG, 1, "balanced"
+        take.length, take.default_length, take.series = LENGTH_TAG, 1, "balanced"
     elif rank is not None:
-        take.ranks, take.ticket = Ranks(0, 1), f"rank {operator.index(rank)}"  # each rank picks for itself
+        take.ranks, take.series = Ranks(0, 1), f"rank {operator.index(rank)}"  # each rank picks for itself
     if take.ranks is not None:
         take.index, take.keep = operator.index(index or 0), True
     return True
@@ -164,5 +164,5 @@ def _ask_ledger(take: commands.Take, rules: Rules, config: Mapping[str, Any]) ->
 
 def call_hook(session: Session, hook: str, *arguments: Any) -> Operation[Any]:
     """Calls a method of the sampler in its process. None if it has no such method."""
-    answer = yield from session.call(commands.Consult(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer)
+    answer = yield from session.call(commands.CallSampler(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer)
     return pickle.loads(answer.result)
