@@ -17,10 +17,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from headrace import cluster
 from headrace.cluster.finding import DEFAULT_NAME, STOP_SECONDS
 from headrace.compat.transfer_queue import config, mixed_jobs
-from headrace.compat.transfer_queue.address import Rules, ServerInfo
+from headrace.compat.transfer_queue.address import Rules, Running, ServerInfo
 from headrace.compat.transfer_queue.client import TransferQueueClient
 from headrace.compat.transfer_queue.errors import RequestError
-from headrace.compat.transfer_queue.starting import Running
 from headrace.errors import Error, InvalidArgument
 
 NAME, NAMESPACE = "TransferQueueController", "transfer_queue"

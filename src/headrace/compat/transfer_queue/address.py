@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -48,3 +49,11 @@ class ServerInfo:
     def options(self) -> Options:
         secret = self.secret or os.environ.get(SECRET_VARIABLE) or None
         return Options(self.address, secret, os.environ.get(TRANSPORT_VARIABLE) or "auto")  # type: ignore[arg-type]
+
+
+class Running(NamedTuple):
+    """A service that `init` has found or started."""
+
+    info: ServerInfo
+    controller: Any = None  # the Ray actor, if there is one
+    stop: Callable[[], None] = lambda: None

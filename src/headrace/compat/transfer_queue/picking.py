@@ -164,5 +164,7 @@ def _ask_ledger(take: commands.Take, rules: Rules, config: Mapping[str, Any]) ->
 
 def call_hook(session: Session, hook: str, *arguments: Any) -> Operation[Any]:
     """Calls a method of the sampler in its process. None if it has no such method."""
-    answer = yield from session.call(commands.CallSampler(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer)
+    answer = yield from session.call(
+        commands.CallSampler(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer
+    )
     return pickle.loads(answer.result)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -14,7 +13,7 @@ from headrace.client.launch import serve
 from headrace.client.session import Session
 from headrace.cluster.finding import running_ray
 from headrace.compat.transfer_queue import config
-from headrace.compat.transfer_queue.address import Rules, ServerInfo
+from headrace.compat.transfer_queue.address import Rules, Running, ServerInfo
 from headrace.compat.transfer_queue.logs import get_logger
 from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.settings import ADDRESS_VARIABLE, join_address, split_address
@@ -22,12 +21,6 @@ from headrace.switch import releases
 
 # Set while an embedded service runs, so that the starter's child processes attach to it. It holds no secret.
 EMBEDDED_VARIABLE = "HEADRACE_TRANSFER_QUEUE"
-
-
-class Running(NamedTuple):
-    info: ServerInfo
-    controller: Any = None  # the Ray actor, if there is one
-    stop: Callable[[], None] = lambda: None
 
 
 def _embedded() -> Running | None:
