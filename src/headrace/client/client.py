@@ -55,7 +55,24 @@ class ClientOperations(Generic[P]):
         keep_rows: int | None = None,
         max_tries: int | None = None,
     ) -> Operation[P]:
-        """Opens or creates. Settings that contradict the existing partition are an error."""
+        """Opens or creates. Settings that contradict the existing partition are an error.
+
+        Args:
+            name: The partition's name, such as "train".
+            group_size: Rows to a group.
+            tasks: The stages, in order. A row is freed once all of them have finished it.
+            emitters: Tasks that emit rows. Other tasks' streams do not end until these have finished.
+            versions: The name of a version counter to share with other partitions.
+            generator: The task that generates. With a gate or quota, it defaults to the first of `tasks`.
+            gate: Admits groups to the generator only if they can be trained in time.
+            quota: Complete groups that the other tasks see in each version.
+            group_timeout: Seconds for a group to become complete, after which it is dropped.
+            drop_uniform: A tag or field. A group whose rows all have the same value is dropped.
+            uses: For each task, how many times it finishes a row; None for no limit.
+            ratio: Makes puts or takes wait, to keep a ratio of rows taken to rows put.
+            keep_rows: The oldest groups are evicted beyond this many rows.
+            max_tries: A row whose workers die, fail or time out this often is set aside, with its group.
+        """
         settings = PartitionSettings(
             group_size=group_size,
             tasks=None if tasks is None else names(tasks, "tasks"),

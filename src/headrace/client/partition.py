@@ -25,6 +25,7 @@ from headrace.client.rows import (
     row_values,
 )
 from headrace.client.session import R, expect
+from headrace.client.take_request import TakeRequest, reading_for, with_take_arguments
 from headrace.client.taking import AsyncStream, Stream
 from headrace.errors import InvalidArgument
 from headrace.protocol import commands
@@ -52,9 +53,6 @@ class PartitionOperations(Generic[B]):
     def _call(self, command: commands.Command, expected: type[R]) -> Operation[R]:
         return self._handle.session.call(command, expected)
 
-    def _terms(self, task: str, fields: Fields, batch_size: int | None, options: dict[str, Any]) -> taking.Terms:
-        return taking.terms(self._handle, self.name, self._settings, task, fields, batch_size, **options)
-
     def _put(
         self,
         columns: Columns,
@@ -77,9 +75,10 @@ class PartitionOperations(Generic[B]):
         done = expect((yield from sending.send(self._handle.session, command, [values], timeout, amend)), Done)
         return list(range(done.first, done.first + done.count))
 
-    def _take(self, /, task: str, fields: Fields, batch_size: int | None = None, **options: Any) -> Operation[B | None]:
+    @with_take_arguments
+    def _take(self, request: TakeRequest) -> Operation[B | None]:
         """Waits for rows that have these fields, and leases them. None at the end of the stream."""
-        return taking.take(self._terms(task, fields, batch_size, options), self._batch)
+        return taking.take(request, self._batch)
 
     def _get(
         self,
@@ -95,7 +94,7 @@ class PartitionOperations(Generic[B]):
         command = commands.Get(partition=self.name, rows=listed(rows, "rows"), partial=names(partial, "partial"))
         if fields is not None:
             command.fields = names(fields, "fields") + command.partial
-        reading = taking.reading_for(self._handle, pad, numpy, zero_copy)
+        reading = reading_for(self._handle, pad, numpy, zero_copy)
         plan, values = yield from fetching.get(self._handle.session, command, reading)
         return values if numpy else codec.to_tensordict(values, len(plan.rows))
 
@@ -203,9 +202,10 @@ class Partition(PartitionOperations[Batch]):
 
     _batch = Batch
 
-    def stream(self, task: str, fields: Fields, batch_size: int | None = None, **options: Any) -> Stream:
-        """A loop over `take`, with the same arguments."""
-        return Stream(self._terms(task, fields, batch_size, options), Batch)
+    @with_take_arguments
+    def stream(self, request: TakeRequest) -> Stream:
+        """A loop over `take`. Asking for the next batch commits an unfinished one."""
+        return Stream(request, Batch)
 
     put = blocking(PartitionOperations[Batch]._put)
     take = blocking(PartitionOperations[Batch]._take)
@@ -232,9 +232,10 @@ class AsyncPartition(PartitionOperations[AsyncBatch]):
 
     _batch = AsyncBatch
 
-    def stream(self, task: str, fields: Fields, batch_size: int | None = None, **options: Any) -> AsyncStream:
-        """A loop over `take`, with the same arguments."""
-        return AsyncStream(self._terms(task, fields, batch_size, options), AsyncBatch)
+    @with_take_arguments
+    def stream(self, request: TakeRequest) -> AsyncStream:
+        """A loop over `take`. Asking for the next batch commits an unfinished one."""
+        return AsyncStream(request, AsyncBatch)
 
     put = awaitable(PartitionOperations[AsyncBatch]._put)
     take = awaitable(PartitionOperations[AsyncBatch]._take)

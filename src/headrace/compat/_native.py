@@ -10,6 +10,7 @@ from headrace.client.batch import Batch
 from headrace.client.drivers import run
 from headrace.client.partition import Partition
 from headrace.client.session import R, expect
+from headrace.client.take_request import take_request
 from headrace.errors import StaleHandle
 from headrace.protocol import commands
 from headrace.protocol.replies import Ended, Granted, Reply
@@ -23,7 +24,7 @@ def poll(
     partition: Partition, task: str, fields: Iterable[str], batch_size: int | None = None, **options: Any
 ) -> Batch | None:
     """A take that gives an empty batch rather than wait. None at the end of the stream."""
-    terms = partition._terms(task, fields, batch_size, options)
+    terms = take_request(partition, task, fields, batch_size, **options)
     terms.command.poll = True
     return run(taking.take(terms, Batch))
 

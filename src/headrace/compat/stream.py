@@ -14,6 +14,7 @@ from headrace.client import taking
 from headrace.client.batch import Batch
 from headrace.client.client import Client
 from headrace.client.drivers import run
+from headrace.client.take_request import take_request
 from headrace.cluster import finding
 from headrace.entry import connect
 from headrace.errors import Error, InvalidArgument, LeaseLost, Timeout, Unavailable
@@ -91,7 +92,7 @@ class _Receiver(_End):
 
     def _take(self, count: int | None, *, poll: bool, timeout: float | None = None) -> Batch | None:
         """A wait outlasts other pullers' messages, should they die. A poll cannot, so that ranks all see the end."""
-        terms = self._partition._terms(_TASK, [_FIELD], count, {"min_size": 1, "timeout": timeout})
+        terms = take_request(self._partition, _TASK, [_FIELD], count, min_size=1, timeout=timeout)
         terms.command.poll, terms.command.alone, terms.command.outlasts_clear = poll, poll, True
         return run(taking.take(terms, Batch))
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from headrace.client.batch import Batch
 from headrace.client.drivers import run
 from headrace.client.partition import Partition
 from headrace.client.session import _deadline
+from headrace.client.take_request import take_request
 from headrace.errors import InvalidArgument, InvalidType
 from headrace.loader.feed import Feed
 from headrace.loader.preparing import Collation, Preparer
@@ -49,7 +49,7 @@ class StreamingDataset(IterableDataset[Batch]):
                 raise InvalidArgument("give micro_batch_size or micro_tokens, not both")
         _deadline(take_options.get("timeout"))
         self._partition = _require_partition(partition)
-        self._terms = partition._terms(task, fields, batch_size, take_options)
+        self._request = take_request(partition, task, fields, batch_size, **take_options)
         self._micro_batch_size, self._endless = micro_batch_size, endless
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
 
@@ -78,23 +78,22 @@ class StreamingDataset(IterableDataset[Batch]):
             opened = run(self._partition._call(Open(partition=partition), Opened))
             partition = Partition(self._partition._handle, partition, opened.settings)
         self._partition = _require_partition(partition)
-        command = replace(self._terms.command, partition=partition.name)
-        self._terms = self._terms._replace(handle=partition._handle, command=command, settings=partition._settings)
+        self._request = self._request.on(partition)
         for feed in list(self._feeds):
-            feed.switch(self._terms)
+            feed.switch(self._request)
 
     def reset(self) -> None:
         """Starts another pass over the partition, for every worker of this task."""
         for feed in list(self._feeds):
             feed.put_down()
-        self._partition.reset(self._terms.command.task)
+        self._partition.reset(self._request.command.task)
         self.step(self._partition)
 
     def _collation(self, collate: Callable[[Batch], Any] | None) -> Collation:
-        return Collation(self._micro_batch_size, self._terms.command.read == "values", collate)
+        return Collation(self._micro_batch_size, self._request.command.read == "values", collate)
 
     def _feed(self, preparer: Preparer, depth: int) -> Feed:
-        feed = Feed(self._terms, preparer, depth, self._endless)
+        feed = Feed(self._request, preparer, depth, self._endless)
         self._feeds.add(feed)
         return feed
 

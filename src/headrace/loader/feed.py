@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.client.batch import Batch
 from headrace.client.drivers import run
-from headrace.client.taking import Terms
+from headrace.client.take_request import TakeRequest
 from headrace.errors import NotFound, StaleHandle, Unavailable
 from headrace.loader.preparing import Item, Preparer
 from headrace.loader.taker import Taken, Taker
@@ -19,18 +19,18 @@ from headrace.protocol.replies import Plan, Table, Watched
 
 
 class Feed:
-    def __init__(self, terms: Terms, preparer: Preparer, depth: int, endless: bool) -> None:
+    def __init__(self, request: TakeRequest, preparer: Preparer, depth: int, endless: bool) -> None:
         self._preparer, self._endless = preparer, endless
-        self._depth = depth if _may_take_ahead(terms.command) else 0
+        self._depth = depth if _may_take_ahead(request.command) else 0
         self._lock = threading.RLock()  # never held while waiting for rows, so other threads can step or close
         self._current: Batch | None = None
         self._items: deque[Item] = deque()  # the rest of the current batch's micro-batches
         self._pid, self._closed = os.getpid(), False
-        self._restart(terms)
+        self._restart(request)
 
-    def _restart(self, terms: Terms) -> None:
+    def _restart(self, request: TakeRequest) -> None:
         if not self._closed:
-            self._taker = Taker(self._preparer.adapt(terms), self._preparer, self._depth, self._endless)
+            self._taker = Taker(self._preparer.adapt(request), self._preparer, self._depth, self._endless)
 
     def __next__(self) -> Any:
         try:
@@ -67,18 +67,18 @@ class Feed:
             # The ledger then judges these rows as it would have without prefetching.
             self._taker.stop()
             _give_back(taken.batch)
-            self._restart(taken.terms)
+            self._restart(taken.request)
         elif isinstance(taken.items.exception(), StaleHandle) and _was_lost(taken):
             _give_back(taken.batch)  # so the loop goes on, as after a take that reads the values itself
         else:
             self._items.extend(taken.items.result())
         self._current = None
 
-    def switch(self, terms: Terms) -> None:
-        """Goes on with other terms. The item in the loop's hands stays there."""
+    def switch(self, request: TakeRequest) -> None:
+        """Goes on with another request. The item in the loop's hands stays there."""
         with self._lock:
             self._rewind()
-            self._restart(terms)
+            self._restart(request)
 
     def _rewind(self) -> None:
         self._taker.stop()
@@ -108,7 +108,7 @@ def _may_take_ahead(take: Take) -> bool:
 
 def _has_gone_off(taken: Taken) -> bool:
     """Whether, since the batch was taken, its partition was cleared or its rows have aged past the bound."""
-    batch, take, session = taken.batch, taken.terms.command, taken.terms.handle.session
+    batch, take, session = taken.batch, taken.request.command, taken.request.handle.session
     try:
         probe = Get(partition=take.partition, rows=[*batch._sources[:1]], fields=(), lease=batch._lease.serial)
         run(session.call(probe, Plan))
@@ -122,11 +122,11 @@ def _has_gone_off(taken: Taken) -> bool:
 
 def _was_lost(taken: Taken) -> bool:
     """Whether rows went down with their store. A rank cannot skip a batch, so for one that is an error."""
-    batch, take = taken.batch, taken.terms.command
+    batch, take = taken.batch, taken.request.command
     if take.ranks is not None:
         return False
     probe = Describe(partition=take.partition, rows=[*batch.rows], missing_ok=True)
-    return len(run(taken.terms.handle.session.call(probe, Table)).rows) < len(batch)
+    return len(run(taken.request.handle.session.call(probe, Table)).rows) < len(batch)
 
 
 def _give_back(batch: Batch | None, failed: bool = False) -> None:

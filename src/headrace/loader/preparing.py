@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from headrace.client.batch import Batch
 from headrace.client.drivers import Operation
-from headrace.client.taking import Terms
+from headrace.client.take_request import TakeRequest
 from headrace.loader.workers import Workers
 
 
@@ -46,9 +45,9 @@ class Preparer:
         self._device = torch.accelerator.current_device_index() if pin else None
         self._threads = ThreadPoolExecutor(len(workers) if workers else 1, "headrace-collate")
 
-    def adapt(self, terms: Terms) -> Terms:
+    def adapt(self, request: TakeRequest) -> TakeRequest:
         """With workers, the take brings no values."""
-        return terms._replace(command=replace(terms.command, read="nothing")) if self._workers else terms
+        return request.without_values() if self._workers else request
 
     def submit(self, batch: Batch) -> Future[list[Item]]:
         try:

@@ -11,12 +11,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
-from msgspec.structs import replace
-
 from headrace.client import taking
 from headrace.client.batch import Batch
 from headrace.client.drivers import Operation, Ready, Together, run
-from headrace.client.taking import Terms
+from headrace.client.take_request import TakeRequest
 from headrace.errors import Timeout, Unavailable
 from headrace.loader.preparing import Item, Preparer
 from headrace.protocol.commands import Watch
@@ -26,14 +24,14 @@ T = TypeVar("T")
 
 
 class Taken(NamedTuple):
-    terms: Terms
+    request: TakeRequest
     batch: Batch
     items: Future[list[Item]]
 
 
 class Taker:
-    def __init__(self, terms: Terms, preparer: Preparer, depth: int, endless: bool) -> None:
-        self._terms, self._preparer, self._depth, self._endless = terms, preparer, depth, endless
+    def __init__(self, request: TakeRequest, preparer: Preparer, depth: int, endless: bool) -> None:
+        self._request, self._preparer, self._depth, self._endless = request, preparer, depth, endless
         self._changed = threading.Condition()
         self._ahead: deque[Taken] = deque()
         self._asked_at: float | None = None  # set while the loop waits, having finished all that it was given
@@ -118,8 +116,8 @@ class Taker:
     def _queue(self, batch: Batch) -> None:
         items = self._preparer.submit(batch)
         with self._changed:
-            self._ahead.append(Taken(self._terms, batch, items))
-        self._terms = taking.following(self._terms, batch)
+            self._ahead.append(Taken(self._request, batch, items))
+        self._request = self._request.after(batch)
         items.add_done_callback(self._notify)
 
     def _notify(self, _: object) -> None:
@@ -128,7 +126,7 @@ class Taker:
 
     def _take(self, asked_at: float | None) -> Operation[Batch | None]:
         """The timeout counts from when the loop asked."""
-        command, session = self._terms.command, self._terms.handle.session
+        command, session = self._request.command, self._request.handle.session
         began = time.monotonic() if asked_at is None else asked_at
 
         def remaining() -> float | None:
@@ -136,12 +134,11 @@ class Taker:
 
         changes = -1
         while True:
-            take = replace(self._terms.command, timeout=remaining())
-            batch = yield from taking.take(self._terms._replace(command=take), Batch)
+            batch = yield from taking.take(self._request.with_timeout(remaining()), Batch)
             if batch is not None or not self._endless:
                 return batch
             # Only a reset, or a new partition of this name, can bring more.
-            self._terms = self._terms._replace(command=replace(command, instance=None, index=None, follows=None))
+            self._request = self._request.restarted()
             watch = Watch(partition=command.partition, changed_since=changes, timeout=remaining())
             try:
                 changes = (yield from session.call(watch, Watched)).changes

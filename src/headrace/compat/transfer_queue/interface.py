@@ -12,6 +12,7 @@ from headrace.client import fetching
 from headrace.client.drivers import Operation
 from headrace.client.rows import names
 from headrace.compat.transfer_queue import checkpoints, picking, starting, values, writing
+from headrace.compat.transfer_queue.address import Running
 from headrace.compat.transfer_queue.client import AS_PUT, JAGGED, TransferQueueClient, key_list
 from headrace.compat.transfer_queue.errors import KeyNotFound, NotAttached, RequestError
 from headrace.compat.transfer_queue.faces import awaitable, blocking
@@ -26,7 +27,7 @@ from headrace.switch import releases
 # Callers set both to None to detach.
 _TQ_CLIENT: TransferQueueClient | None = None
 _TQ_CONTROLLER: Any = None
-_started: list[starting.Running] = []  # by this process, which stays their owner even when detached
+_started: list[Running] = []  # by this process, which stays their owner even when detached
 _lock = threading.RLock()
 
 
@@ -39,7 +40,7 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _attach(running: starting.Running) -> TransferQueueClient:
+def _attach(running: Running) -> TransferQueueClient:
     global _TQ_CLIENT, _TQ_CONTROLLER
     client = TransferQueueClient(f"TransferQueueClient_{os.getpid()}", running.info)
     client.initialize_storage_manager("SimpleStorage")
