@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from headrace.client.client import AsyncClient, Client, ClientOperations
-from headrace.client.drivers import Offload, Operation, run, run_async
+from headrace.client.drivers import InThread, Offload, Operation, run, run_async
 from headrace.client.launch import serve
 from headrace.client.session import Options
 from headrace.cluster import finding
@@ -36,20 +36,22 @@ def _connect(kind: type[C], address: str | None, secret: str | None, transport: 
     address = (os.environ.get(ADDRESS_VARIABLE) or None) if address is None else address
     secret = (os.environ.get(SECRET_VARIABLE) or None) if secret is None else secret
     transport = transport or os.environ.get(TRANSPORT_VARIABLE) or "auto"
-    private = None
     if address is None and "ray" in sys.modules and (found := (yield Offload(finding.find_default))) is not None:
         address, secret = found.address, found.secret
     if address is None:
-        private = yield Offload(lambda: serve(secret=secret))
-        address, secret = private.address, private.secret
+        client: C = yield InThread(_open_private(kind, secret, transport, **more))
+        return client
+    return (yield from _open(kind, Options(address, secret, transport, **more)))
+
+
+def _open_private(kind: type[C], secret: str | None, transport: Any, **more: Any) -> Operation[C]:
+    service = serve(secret=secret)
     try:
-        client = yield from _open(kind, Options(address, secret, transport, **more))
+        client = yield from _open(kind, Options(service.address, service.secret, transport, **more))
     except BaseException:
-        if private is not None:
-            private.close()
+        service.close()
         raise
-    if private is not None:
-        client._handle.session.on_close.append(private.close)
+    client._handle.session.on_close.append(service.close)
     return client
 
 

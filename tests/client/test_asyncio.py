@@ -2,16 +2,15 @@
 
 import asyncio
 import inspect
-import itertools
-import types
-from contextlib import suppress
-from functools import partial
+import subprocess
 
 import numpy as np
 import pytest
 
 import headrace
+from headrace.client import checkpoint, children
 from tests.client.helpers import numbered, plain, take
+from tests.event_loop import FILE_CALLS, calls_on_the_loop, cancelled_after, frozen, loop_runs_beside
 
 WIDTHS = [1, 2**18]  # bytes that travel in the call, and apart from it
 
@@ -27,32 +26,6 @@ def run(request, shared_service, name):
             await part.clear()
 
     return lambda main: asyncio.run(connected(main))
-
-
-async def cancelled_after(steps, call):
-    """Cancels the call once it has been resumed so many times. Returns its result if it finished first."""
-
-    @types.coroutine
-    def interrupted():
-        resume = partial(call.send, None)
-        for step in itertools.count():
-            try:
-                awaited = resume()
-            except StopIteration as stop:
-                return stop.value
-            if step == steps:
-                awaited.add_done_callback(lambda _: task.cancel())  # just as what it waits for has come
-            try:
-                resume = partial(call.send, (yield awaited))
-            except asyncio.CancelledError as cancelled:
-                resume = partial(call.throw, cancelled)
-
-    async def main():
-        return await interrupted()
-
-    task = asyncio.create_task(main())
-    with suppress(asyncio.CancelledError):
-        return await task
 
 
 @pytest.mark.parametrize("kind", ["Client", "Partition", "Batch"])
@@ -213,3 +186,93 @@ def test_a_stream_goes_on_after_a_wait_for_its_next_batch_was_cancelled(run):
         assert (await part.status()).tasks["work"].finished == 10
 
     run(main)
+
+
+def test_a_dropped_stream_releases_its_batch_without_blocking_the_loop(serve, monkeypatch):
+    service, blocked = serve(), calls_on_the_loop(monkeypatch)
+
+    async def main():
+        async with headrace.connect_async(service.address) as client:
+            part = await client.partition("p")
+            ids = await part.put(numbered(2))
+            for _ in range(20):
+                async for batch in part.stream("work", ["n"], 1, numpy=True):
+                    assert batch.rows == ids[:1]  # the last round's release came before this take
+                    break
+            stream = part.stream("work", ["n"], 1, numpy=True)
+            await anext(stream)
+            with frozen(service.pid):
+                del stream
+                taking = await loop_runs_beside(take(part, "work", ["n"], 2, timeout=30))
+            assert (await taking).rows == ids
+
+    asyncio.run(main())
+    assert blocked == []
+
+
+def test_checkpoints_touch_no_file_on_the_loop_and_a_cancelled_save_leaves_none(serve, monkeypatch, tmp_path):
+    service, blocked = serve(), calls_on_the_loop(monkeypatch, *FILE_CALLS, (checkpoint, "read_manifest"))
+
+    async def main():
+        async with headrace.connect_async(service.address) as client:
+            part = await client.partition("p")
+            await part.put(numbered(2))
+            with frozen(service.pid):
+                saving = await loop_runs_beside(client.save(tmp_path / "saved"))
+                saving.cancel()
+                await asyncio.wait([saving])
+            assert saving.cancelled() and list(tmp_path.iterdir()) == []
+            await client.save(tmp_path / "saved")
+            await part.clear()
+            await client.load(tmp_path / "saved")
+            assert await part.count() == 2
+            with pytest.raises(headrace.NoCheckpoint):
+                await client.load(tmp_path / "absent")
+
+    asyncio.run(main())
+    assert blocked == []
+
+
+def test_a_private_service_starts_and_stops_off_the_loop_even_if_the_connect_is_cancelled(monkeypatch):
+    blocked, before = calls_on_the_loop(monkeypatch, (subprocess.Popen, "wait")), set(children._running)
+
+    async def connect():
+        return await headrace.connect_async()
+
+    async def main():
+        connecting = await loop_runs_beside(connect())
+        connecting.cancel()
+        await asyncio.wait([connecting])
+        assert connecting.cancelled() and children._running == before
+        async with headrace.connect_async() as client:
+            assert await client.partitions() == []
+
+    asyncio.run(main())
+    assert blocked == []
+
+
+FIRST_READ = """
+    import asyncio, sys, threading
+    import headrace
+
+    def note(event, arguments):
+        if event == "import" and arguments[0] in ("torch._C", "tensordict.base"):
+            on_the_loop[arguments[0]] = threading.current_thread() is threading.main_thread()
+
+    async def main(address, name):
+        async with headrace.connect_async(address) as client:
+            await (await client.partition(name)).get(["a"])
+
+    on_the_loop = {}
+    sys.addaudithook(note)
+    asyncio.run(main(*sys.argv[1:]))
+    print(sorted(on_the_loop.items()))
+"""
+
+
+def test_the_first_read_imports_torch_off_the_loop(client, part, processes):
+    import torch
+
+    part.put({"x": torch.ones(1)}, keys=["a"])
+    printed = processes.start(FIRST_READ, client.address, part.name).stdout.read()
+    assert printed == "[('tensordict.base', False), ('torch._C', False)]\n"

@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace import columns as codec
 from headrace.client import fetching, memory, sending
-from headrace.client.drivers import Operation, awaitable, blocking, run
+from headrace.client.drivers import Operation, awaitable, blocking, importing, run
 from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
 from headrace.client.rows import (
@@ -147,6 +147,7 @@ class BatchOperations:
         return torch.from_numpy(mask)
 
     def _loaded(self) -> dict[str, Any]:
+        """Indexing cannot await, so under asyncio the caller should `load` a lazy batch first."""
         return run(self._read()) if self._values is None else self._values
 
     def _read(self) -> Operation[dict[str, Any]]:
@@ -180,6 +181,8 @@ class BatchOperations:
         buffer.view(np.int64)[:] = np.concatenate(stamps) if stamps else ()
         options = lease.reading.options
         pad = options.pad and replace(options.pad, value=-1, lengths=False)
+        if not options.numpy:
+            yield from importing("torch")
         versions = codec.decode([cells], [buffer], replace(options, pad=pad))[name]
         return codec.align(versions, (self._values or {}).get(name))
 

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from headrace.client.channel import Missed
-from headrace.client.drivers import Offload, Operation
+from headrace.client.drivers import Operation, in_thread
 from headrace.client.fetching import gather
 from headrace.client.sending import Staging
 from headrace.client.session import Session, Ticket, expect
@@ -92,6 +92,7 @@ def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
     swap_in(draft, folder, contents)
 
 
+@in_thread
 def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     folder = Path(path).expanduser().resolve()
 
@@ -103,17 +104,17 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
             saved = expect((yield from session.exchange(channel, ticket, commands.Save())), Saved)
             image = bytearray(channel.payload_left)
             yield from channel.receive_payload([memoryview(image)])
-            files = [(yield Offload(partial(_write, draft, IMAGE, image)))]
+            files = [_write(draft, IMAGE, image)]
             for number, spans in enumerate(saved.packs, 1):
                 [pack] = yield from gather(session, ticket, [spans], {blob: saved.homes[blob] for blob in spans[::3]})
-                files.append((yield Offload(partial(_write, draft, f"data-{number:05}.bin", pack.data))))
+                files.append(_write(draft, f"data-{number:05}.bin", pack.data))
             return files
         finally:
             channel.close()
 
     with saving_to(folder), drafting(folder, contents) as draft:
         files = yield from session.perform(partial(step, draft))
-        yield Offload(partial(_publish, draft, folder, files))
+        _publish(draft, folder, files)
 
 
 @contextmanager
@@ -164,10 +165,11 @@ def read_file(folder: Path, file: _File) -> bytes:
     return data
 
 
+@in_thread
 def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     """All the bytes go to the stores, beside the live ones, before the ledger swaps its state in one step."""
     folder, (image_file, *packs) = read_manifest(path)
-    image = yield Offload(partial(read_file, folder, image_file))
+    image = read_file(folder, image_file)
 
     def step(ticket: Ticket) -> Operation[None]:
         stores = expect((yield from session.ask(session.ledger, ticket, commands.Stores())), StoreList).stores
@@ -180,7 +182,7 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
         channel = yield from session.ledger.acquire()
         try:
             for file in packs:
-                data = yield Offload(partial(read_file, folder, file))
+                data = read_file(folder, file)
                 emptiest = sorted(((nbytes + file.size) / budgets[store], store) for store, nbytes in used.items())
                 homes = [store for _, store in emptiest[: session.welcome.replicas]]
                 used.update({store: used[store] + file.size for store in homes})

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-from headrace.client import checkpoint
+from headrace.client import checkpoint, lowlevel
 from headrace.client.drivers import Offload, Operation, awaitable, blocking
 from headrace.client.handle import Handle
 from headrace.client.partition import AsyncPartition, Partition, PartitionOperations
@@ -14,7 +14,7 @@ from headrace.client.rows import names
 from headrace.client.session import Options
 from headrace.protocol import commands
 from headrace.protocol.options import Gate, PartitionSettings, Ratio
-from headrace.protocol.replies import Opened, Report, Texts
+from headrace.protocol.replies import Report
 from headrace.protocol.status import ServiceStatus
 
 P = TypeVar("P", bound=PartitionOperations[Any])
@@ -88,12 +88,12 @@ class ClientOperations(Generic[P]):
             keep_rows=keep_rows,
             max_tries=max_tries,
         )
-        opened = yield from self._handle.session.call(commands.Open(partition=name, settings=settings), Opened)
-        return self._kind(self._handle, name, opened.settings)
+        settings = yield from lowlevel.open_partition(self._handle.session, name, settings)
+        return self._kind(self._handle, name, settings)
 
     def _partitions(self) -> Operation[list[str]]:
         """Their names, oldest first."""
-        return (yield from self._handle.session.call(commands.Partitions(), Texts)).values
+        return lowlevel.partition_names(self._handle.session)
 
     def _status(self) -> Operation[ServiceStatus]:
         """Every partition and store."""

@@ -1,15 +1,19 @@
 """An operation does its own non-blocking I/O, and yields only what it must wait for.
 
 To cancel one, a driver closes it: its `finally` and `except BaseException` blocks run, and they never yield.
+Clean-up that needs the service goes to `background`. An operation never calls `run`, which would block an event loop.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import os
 import select
 import time
 from collections.abc import Callable, Coroutine, Generator, Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
@@ -40,15 +44,48 @@ class Together(NamedTuple):
     operations: Sequence[Operation[Any]]
 
 
-Operation = Generator[Ready | Offload | Together, Any, T]
+class InThread(NamedTuple):
+    """An operation that blocks between its yields, as on files. Resumes with its result. See `in_thread`."""
+
+    operation: Operation[Any]
 
 
-def run(operation: Operation[T]) -> T:
+Effect = Ready | Offload | Together | InThread
+Operation = Generator[Effect, Any, T]
+_imported: set[str] = set()
+
+
+def in_thread(operation: Callable[P, Operation[T]]) -> Callable[P, Operation[T]]:
+    """Under asyncio, the whole operation runs in a thread, clean-up included. Cancelling stops it at its next wait."""
+
+    @functools.wraps(operation)
+    def moved(*args: P.args, **kwargs: P.kwargs) -> Operation[T]:
+        return (yield InThread(operation(*args, **kwargs)))  # type: ignore[no-any-return]
+
+    return moved
+
+
+def importing(module: str) -> Operation[None]:
+    """Imports a module off the event loop. The first import of torch takes seconds."""
+    if module not in _imported:
+        yield Offload(functools.partial(import_module, module))
+        _imported.add(module)
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+def run(operation: Operation[T], cancel_fd: int | None = None) -> T:
+    """The blocking driver. `cancel_fd` is for `InThread`: the operation is cancelled once it becomes readable."""
     try:
         effect = next(operation)
         while True:
             try:
-                result = _wait(effect) if type(effect) is Ready else _work(effect)
+                if type(effect) is Ready:
+                    result = bool(_poll([effect], effect.seconds, cancel_fd))
+                else:
+                    result = _work(effect, cancel_fd)
             except Exception as error:
                 effect = operation.throw(error)
             else:
@@ -59,21 +96,24 @@ def run(operation: Operation[T]) -> T:
         operation.close()
 
 
-def _wait(effect: Ready) -> bool:
-    return bool(_poll([effect], effect.seconds))
-
-
-def _poll(effects: Sequence[Ready], seconds: float) -> list[tuple[int, int]]:
+def _poll(effects: Sequence[Ready], seconds: float, cancel_fd: int | None) -> list[tuple[int, int]]:
     poller = select.poll()
     for fd, writing, _ in effects:
         if fd is not None:
             poller.register(fd, select.POLLOUT if writing else select.POLLIN)
-    return poller.poll(math.ceil(1000 * min(max(seconds, 0), 2_000_000)))
+    if cancel_fd is not None:
+        poller.register(cancel_fd, select.POLLIN)
+    ready = poller.poll(math.ceil(1000 * min(max(seconds, 0), 2_000_000)))
+    if cancel_fd is not None and cancel_fd in dict(ready):
+        raise _Cancelled
+    return ready
 
 
-def _work(effect: Ready | Offload | Together) -> Any:
+def _work(effect: Effect, cancel_fd: int | None) -> Any:
     if isinstance(effect, Offload):
         return effect.work()
+    if isinstance(effect, InThread):
+        return run(effect.operation, cancel_fd)
     assert isinstance(effect, Together)
     operations, results = effect.operations, dict[int, Any]()
     waiting: dict[int, tuple[Ready, float]] = {}
@@ -82,7 +122,7 @@ def _work(effect: Ready | Offload | Together) -> Any:
         try:
             step = operations[index].send(value)
             while not isinstance(step, Ready):
-                step = operations[index].send(_work(step))
+                step = operations[index].send(_work(step, cancel_fd))
             waiting[index] = (step, time.monotonic() + step.seconds)
         except StopIteration as stop:
             results[index] = stop.value
@@ -92,7 +132,7 @@ def _work(effect: Ready | Offload | Together) -> Any:
             resume(index, None)
         while waiting:
             soonest = min(deadline for _, deadline in waiting.values())
-            ready = {fd for fd, _ in _poll([step for step, _ in waiting.values()], soonest - time.monotonic())}
+            ready = dict(_poll([step for step, _ in waiting.values()], soonest - time.monotonic(), cancel_fd))
             now = time.monotonic()
             for index, (step, deadline) in list(waiting.items()):
                 if step.fd in ready or deadline <= now:
@@ -141,23 +181,41 @@ async def _wait_async(effect: Ready) -> bool:
             (loop.remove_writer if effect.writing else loop.remove_reader)(fd)
 
 
-async def _work_async(effect: Ready | Offload | Together) -> Any:
+async def _work_async(effect: Effect) -> Any:
     import asyncio
 
-    jobs: list[asyncio.Future[Any]]
+    loop = asyncio.get_running_loop()
     if isinstance(effect, Offload):
-        jobs = [asyncio.get_running_loop().run_in_executor(None, effect.work)]
-    else:
-        assert isinstance(effect, Together)
-        jobs = [asyncio.ensure_future(run_async(operation)) for operation in effect.operations]
+        return (await _gather([loop.run_in_executor(None, effect.work)], cancel=lambda job: None))[0]
+    if isinstance(effect, InThread):
+        cancel_fd, trigger = os.pipe()
+        try:
+            job = loop.run_in_executor(None, _run_until_cancelled, effect.operation, cancel_fd)
+            return (await _gather([job], cancel=lambda job: os.write(trigger, b"!")))[0]
+        finally:
+            os.close(cancel_fd)
+            os.close(trigger)
+    assert isinstance(effect, Together)
+    jobs = [asyncio.ensure_future(run_async(operation)) for operation in effect.operations]
+    return await _gather(jobs, cancel=lambda job: job.cancel())
+
+
+def _run_until_cancelled(operation: Operation[Any], cancel_fd: int) -> Any:
+    with suppress(_Cancelled):
+        return run(operation, cancel_fd)
+
+
+async def _gather(jobs: Sequence[asyncio.Future[Any]], cancel: Callable[[asyncio.Future[Any]], object]) -> list[Any]:
+    """Their results. On an error or a cancellation, it cancels the jobs and waits until they have ended."""
+    import asyncio
+
     try:
         if jobs:
             await asyncio.wait(jobs, return_when=asyncio.FIRST_EXCEPTION)
-        results = [job.result() for job in jobs if job.done()]
-        return results[0] if isinstance(effect, Offload) else results
+        return [job.result() for job in jobs if job.done()]
     finally:
-        for job in jobs if isinstance(effect, Together) else ():
-            job.cancel()
+        for job in jobs:
+            cancel(job)
         # A thread cannot be stopped, and may be copying into memory that the operation is about to give up.
         while not all(job.done() for job in jobs):
             try:
@@ -166,19 +224,19 @@ async def _work_async(effect: Ready | Offload | Together) -> Any:
                 continue
 
 
-def _named_like(operation: Callable[..., Any], face: Any) -> Any:
-    functools.update_wrapper(face, operation)
-    face.__name__ = operation.__name__.lstrip("_")
-    return face
+def _named_like(operation: Callable[..., Any], method: Any) -> Any:
+    functools.update_wrapper(method, operation)
+    method.__name__ = operation.__name__.lstrip("_")
+    return method
 
 
 def blocking(operation: Callable[Concatenate[S, P], Operation[T]]) -> Callable[Concatenate[S, P], T]:
     """The blocking method for an operation."""
 
-    def face(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def method(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return run(operation(self, *args, **kwargs))
 
-    return _named_like(operation, face)  # type: ignore[no-any-return]
+    return _named_like(operation, method)  # type: ignore[no-any-return]
 
 
 def awaitable(
@@ -186,7 +244,7 @@ def awaitable(
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
     """The asyncio method for an operation."""
 
-    async def face(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def method(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await run_async(operation(self, *args, **kwargs))
 
-    return _named_like(operation, face)  # type: ignore[no-any-return]
+    return _named_like(operation, method)  # type: ignore[no-any-return]

@@ -10,12 +10,13 @@ import numpy as np
 from headrace import columns as codec
 from headrace.client import memory, pins
 from headrace.client.channel import Broken, Channel, Missed
-from headrace.client.drivers import Offload, Operation, Together
+from headrace.client.drivers import Offload, Operation, Together, importing
 from headrace.client.link import Link
 from headrace.client.memory import Buffer
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import CorruptData, StaleHandle
 from headrace.protocol import commands, storage
+from headrace.protocol.cells import TENSOR
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Delivery, Ended, Gone, Granted, Plan, Reply
 from headrace.settings import KIB
@@ -100,6 +101,8 @@ def _finish(
 ) -> Operation[Fetched]:
     if buffers is None:
         buffers = yield from gather(session, ticket, plan.spans, plan.homes, reading.zero_copy)
+    if not reading.options.numpy and any(cells.form.kind == TENSOR for cells in plan.fields):
+        yield from importing("torch")
     decode = partial(codec.decode, plan.fields, buffers, reading.options)
     large = sum(map(len, buffers)) > memory.OFFLOAD_BYTES
     return Fetched(plan, (yield Offload(decode)) if large else decode())
@@ -210,5 +213,9 @@ def _map(session: Session, ticket: Ticket, link: Link, channel: Channel, deliver
             buffers.append(np.frombuffer(mapping.view, np.uint8))
         else:
             buffers += memory.allocate([sum(extents[1::2])])
-            memory.copy([buffers[-1].data], memory.views(channel.arena.mapping.view, extents))
+            copy = partial(memory.copy, [buffers[-1].data], memory.views(channel.arena.mapping.view, extents))
+            if len(buffers[-1]) > memory.OFFLOAD_BYTES:
+                yield Offload(copy)
+            else:
+                copy()
     return buffers

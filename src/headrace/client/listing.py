@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
+from headrace.client import lowlevel
 from headrace.client.drivers import Operation
 from headrace.client.session import Session
 from headrace.protocol import commands
@@ -18,7 +19,7 @@ MAX_MIRRORS = 4
 class Mirror:
     def __init__(self, keyed_only: bool) -> None:
         self._keyed_only = keyed_only
-        self.cursor: tuple[int, float, int] | None = None
+        self.cursor: lowlevel.Cursor | None = None
         self.plain = True  # else a caller could change a tag's value under us, and the mirror is given up
         self._labels: dict[int, int | str] = {}
         self._tags: dict[Any, Tags] = {}
@@ -46,7 +47,7 @@ def list_all(session: Session, partition: str, keyed_only: bool = False) -> Oper
     name = (partition, keyed_only)
     mirror: Mirror | None = session.mirrors.pop(name, None)  # so that no other thread has it meanwhile
     if mirror is not None and mirror.plain:
-        changes = yield from session.call(commands.Changed(partition=partition, cursor=mirror.cursor), Changes)
+        changes = yield from lowlevel.changed_rows(session, partition, mirror.cursor)
         listing = None if changes.cursor is None else mirror.follow(changes)
     else:
         reply = yield from session.call(commands.List(partition=partition, keyed_only=keyed_only), Listing)

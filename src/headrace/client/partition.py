@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from headrace import columns as codec
-from headrace.client import fetching, sending, taking
+from headrace.client import fetching, lowlevel, sending, taking
 from headrace.client.batch import AsyncBatch, Batch, BatchOperations
-from headrace.client.drivers import Operation, awaitable, blocking
+from headrace.client.drivers import Operation, awaitable, blocking, importing
 from headrace.client.handle import Handle
 from headrace.client.listing import list_all
 from headrace.client.rows import (
@@ -24,13 +24,13 @@ from headrace.client.rows import (
     row_tags,
     row_values,
 )
-from headrace.client.session import R, expect
+from headrace.client.session import R, Session, expect
 from headrace.client.take_request import TakeRequest, reading_for, with_take_arguments
 from headrace.client.taking import AsyncStream, Stream
 from headrace.errors import InvalidArgument
 from headrace.protocol import commands
 from headrace.protocol.options import PartitionSettings
-from headrace.protocol.replies import Done, Ended, Granted, Listing, Reply, Report, Texts, Watched
+from headrace.protocol.replies import Done, Ended, Granted, Listing, Reply, Watched
 from headrace.protocol.status import PartitionStatus
 
 if TYPE_CHECKING:
@@ -49,6 +49,10 @@ class PartitionOperations(Generic[B]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} at {self._handle.session.options.address}>"
+
+    @property
+    def _session(self) -> Session:
+        return self._handle.session
 
     def _call(self, command: commands.Command, expected: type[R]) -> Operation[R]:
         return self._handle.session.call(command, expected)
@@ -72,7 +76,7 @@ class PartitionOperations(Generic[B]):
         def amend(settings: PartitionSettings) -> None:
             new.tags = mirrored(new.tags, new.count, columns, settings)
 
-        done = expect((yield from sending.send(self._handle.session, command, [values], timeout, amend)), Done)
+        done = expect((yield from sending.send(self._session, command, [values], timeout, amend)), Done)
         return list(range(done.first, done.first + done.count))
 
     @with_take_arguments
@@ -95,8 +99,11 @@ class PartitionOperations(Generic[B]):
         if fields is not None:
             command.fields = names(fields, "fields") + command.partial
         reading = reading_for(self._handle, pad, numpy, zero_copy)
-        plan, values = yield from fetching.get(self._handle.session, command, reading)
-        return values if numpy else codec.to_tensordict(values, len(plan.rows))
+        plan, values = yield from fetching.get(self._session, command, reading)
+        if numpy:
+            return values
+        yield from importing("tensordict")
+        return codec.to_tensordict(values, len(plan.rows))
 
     def _update(
         self, rows: Refs, columns: Columns = None, *, tags: TagsArgument = None, version: int | None = None
@@ -112,12 +119,12 @@ class PartitionOperations(Generic[B]):
         def amend(settings: PartitionSettings) -> None:
             command.tags = mirrored(encoded, len(refs), columns, settings)
 
-        yield from sending.send(self._handle.session, command, [values], amend=amend)
+        yield from sending.send(self._session, command, [values], amend=amend)
 
     def _list(self, where: Where = None) -> Operation[dict[str | int, dict[str, Any]]]:
         """Each row's key, or else its id, with its tags; oldest first."""
         if where is None:
-            return (yield from list_all(self._handle.session, self.name)) or {}
+            return (yield from list_all(self._session, self.name)) or {}
         listing = yield from self._call(commands.List(partition=self.name, where=conditions(where)), Listing)
         return listing.partitions.get(self.name, {})
 
@@ -126,8 +133,7 @@ class PartitionOperations(Generic[B]):
 
     def _delete(self, rows: Refs, *, missing_ok: bool = False) -> Operation[int]:
         """Returns how many rows went."""
-        command = commands.Delete(partition=self.name, rows=listed(rows, "rows"), missing_ok=missing_ok)
-        return (yield from self._call(command, Done)).count
+        return lowlevel.delete_rows(self._session, self.name, listed(rows, "rows"), missing_ok=missing_ok)
 
     def _wait(
         self,
@@ -170,8 +176,7 @@ class PartitionOperations(Generic[B]):
 
     def _reset(self, task: str | None = None, rows: Refs | None = None) -> Operation[None]:
         """Starts another pass, for one task or all, over some rows or all. Rows that were set aside come back."""
-        refs = None if rows is None else listed(rows, "rows")
-        yield from self._call(commands.Reset(partition=self.name, task=task, rows=refs), Done)
+        return lowlevel.reset(self._session, self.name, task, None if rows is None else listed(rows, "rows"))
 
     def _advance(self, to: int | None = None) -> Operation[int]:
         """Moves to the next version, or up to `to`, and returns the version."""
@@ -181,20 +186,19 @@ class PartitionOperations(Generic[B]):
 
     def _seal(self) -> Operation[None]:
         """Says that no more puts are coming, so that streams can end."""
-        yield from self._call(commands.Seal(partition=self.name, settings=self._settings), Done)
+        return lowlevel.seal(self._session, self.name, self._settings)
 
     def _clear(self) -> Operation[None]:
         """Removes the partition with all its rows, and ends its streams."""
-        yield from self._call(commands.Clear(partition=self.name), Done)
+        return lowlevel.clear(self._session, self.name)
 
     def _status(self) -> Operation[PartitionStatus]:
         """Counts for each task, and what blocks it."""
-        report = yield from self._call(commands.Status(partition=self.name), Report)
-        return report.status.partitions.get(self.name) or PartitionStatus(name=self.name)
+        return lowlevel.status(self._session, self.name)
 
     def _why(self, task: str) -> Operation[str]:
         """What the task waits for, in plain words."""
-        return (yield from self._call(commands.Why(partition=self.name, task=task), Texts)).values[0]
+        return lowlevel.why(self._session, self.name, task)
 
 
 class Partition(PartitionOperations[Batch]):

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.client import lowlevel
 from headrace.client.drivers import run
 from headrace.client.samplers import Candidates
 from headrace.client.session import Options, Session
@@ -28,8 +29,7 @@ def _choose(sampler: Any, question: SamplerRequest, session: Session) -> tuple[l
     """The rows to lease, and a result for the caller."""
 
     def describe(partition: str, rows: Sequence[int]) -> Table:
-        command = commands.Describe(partition=partition, rows=[*rows], missing_ok=True, shapes=False)
-        return run(session.call(command, Table))
+        return run(lowlevel.describe_rows(session, partition, [*rows]))
 
     if hasattr(sampler, "_answer_question"):  # an adapter for another system's samplers
         chosen, result = sampler._answer_question(question, session)

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from headrace.client.background import Background
 from headrace.client.channel import Broken, Channel, Missed
 from headrace.client.drivers import Operation, Ready, run
 from headrace.client.link import Credentials, Link
@@ -95,6 +96,7 @@ class Session:
         self.welcome = Welcome(b"", 0)
         self.stores: dict[int, StoreStatus] = {}
         self.mirrors: dict[tuple[str, bool], Any] = {}  # see `listing`
+        self.background = Background()
         self._links: dict[int, Link] = {}
         self._targets: list[int] = []
         self._edition = self._newest_edition = -1
@@ -182,6 +184,8 @@ class Session:
 
     def perform(self, step: Callable[[Ticket], Operation[T]], timeout: float | None = None) -> Operation[T]:
         """Runs `step` until it gets through. Whatever it sends with the ticket takes effect once at most."""
+        if self.background.pending:
+            yield from self.background.wait()
         try:
             slot = self._free_slots.pop()
         except IndexError:
@@ -321,6 +325,8 @@ class Session:
 
     def close(self, wait: bool = True) -> None:
         """Releases every lease."""
+        if self.background.pending:
+            run(self.background.wait())
         if self.closed:
             return
         self.closed = True

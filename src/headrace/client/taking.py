@@ -50,11 +50,6 @@ class StreamOperations(Generic[B]):
             with suppress(Unavailable):
                 yield from batch._give_back(batch._left_to_stream(), failed=isinstance(error, Exception))
 
-    def __del__(self) -> None:
-        if self._batch is not None:
-            with suppress(Error):
-                run(self._close())
-
 
 class Stream(StreamOperations[Batch]):
     """Asking for the next batch commits an unfinished one; closing the stream releases it."""
@@ -76,6 +71,11 @@ class Stream(StreamOperations[Batch]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run(self._close(error))
+
+    def __del__(self) -> None:
+        if self._batch is not None:
+            with suppress(Error):
+                run(self._close())
 
 
 class AsyncStream(StreamOperations[AsyncBatch]):
@@ -100,3 +100,7 @@ class AsyncStream(StreamOperations[AsyncBatch]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         await run_async(self._close(error))
+
+    def __del__(self) -> None:
+        if self._batch is not None:  # this may run on the event loop, as after a `break`
+            self._request.handle.session.background.start(self._close())

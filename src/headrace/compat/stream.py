@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from headrace.client import taking
+from headrace.client import lowlevel
 from headrace.client.batch import Batch
 from headrace.client.client import Client
 from headrace.client.drivers import run
@@ -92,9 +92,8 @@ class _Receiver(_End):
 
     def _take(self, count: int | None, *, poll: bool, timeout: float | None = None) -> Batch | None:
         """A wait outlasts other pullers' messages, should they die. A poll cannot, so that ranks all see the end."""
-        terms = take_request(self._partition, _TASK, [_FIELD], count, min_size=1, timeout=timeout)
-        terms.command.poll, terms.command.alone, terms.command.outlasts_clear = poll, poll, True
-        return run(taking.take(terms, Batch))
+        request = take_request(self._partition, _TASK, [_FIELD], count, min_size=1, timeout=timeout)
+        return run(lowlevel.take(request, wait=not poll, wait_for_leases=not poll, survive_clear=True))
 
     def _acknowledge(self) -> None:
         if self._given is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from headrace.client import lowlevel
 from headrace.client.batch import Batch
 from headrace.client.drivers import run
 from headrace.client.partition import Partition
@@ -22,8 +23,6 @@ from headrace.errors import InvalidArgument, InvalidType
 from headrace.loader.feed import Feed
 from headrace.loader.preparing import Collation, Preparer
 from headrace.loader.workers import Workers
-from headrace.protocol.commands import Open
-from headrace.protocol.replies import Opened
 
 
 class StreamingDataset(IterableDataset[Batch]):
@@ -75,8 +74,8 @@ class StreamingDataset(IterableDataset[Batch]):
     def step(self, partition: Partition | str) -> None:
         """Moves to another partition, loops in progress included. What they had prefetched goes back."""
         if isinstance(partition, str):
-            opened = run(self._partition._call(Open(partition=partition), Opened))
-            partition = Partition(self._partition._handle, partition, opened.settings)
+            settings = run(lowlevel.open_partition(self._partition._session, partition))
+            partition = Partition(self._partition._handle, partition, settings)
         self._partition = _require_partition(partition)
         self._request = self._request.on(partition)
         for feed in list(self._feeds):

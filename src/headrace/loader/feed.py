@@ -8,20 +8,19 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from headrace.client import lowlevel
 from headrace.client.batch import Batch
 from headrace.client.drivers import run
 from headrace.client.take_request import TakeRequest
-from headrace.errors import NotFound, StaleHandle, Unavailable
+from headrace.errors import StaleHandle, Unavailable
 from headrace.loader.preparing import Item, Preparer
 from headrace.loader.taker import Taken, Taker
-from headrace.protocol.commands import Describe, Get, Take, Watch
-from headrace.protocol.replies import Plan, Table, Watched
 
 
 class Feed:
     def __init__(self, request: TakeRequest, preparer: Preparer, depth: int, endless: bool) -> None:
         self._preparer, self._endless = preparer, endless
-        self._depth = depth if _may_take_ahead(request.command) else 0
+        self._depth = depth if _may_take_ahead(request) else 0
         self._lock = threading.RLock()  # never held while waiting for rows, so other threads can step or close
         self._current: Batch | None = None
         self._items: deque[Item] = deque()  # the rest of the current batch's micro-batches
@@ -100,8 +99,9 @@ class Feed:
             _give_back(current, failed)
 
 
-def _may_take_ahead(take: Take) -> bool:
+def _may_take_ahead(request: TakeRequest) -> bool:
     """Not if waiting in the queue could cost rows that a later take would have saved."""
+    take = request.command
     bounded = take.max_staleness is not None
     return take.lease_timeout is None and not (bounded and (take.ranks is not None or take.on_stale == "wait"))
 
@@ -109,14 +109,11 @@ def _may_take_ahead(take: Take) -> bool:
 def _has_gone_off(taken: Taken) -> bool:
     """Whether, since the batch was taken, its partition was cleared or its rows have aged past the bound."""
     batch, take, session = taken.batch, taken.request.command, taken.request.handle.session
-    try:
-        probe = Get(partition=take.partition, rows=[*batch._sources[:1]], fields=(), lease=batch._lease.serial)
-        run(session.call(probe, Plan))
-    except NotFound:
+    if not run(lowlevel.is_readable(batch)):
         return True
     if take.max_staleness is None:
         return False
-    version = run(session.call(Watch(partition=take.partition, changed_since=-1), Watched)).version
+    version = run(lowlevel.version(session, take.partition))
     return version - batch.version + max(batch.staleness, default=0) > take.max_staleness
 
 
@@ -125,8 +122,7 @@ def _was_lost(taken: Taken) -> bool:
     batch, take = taken.batch, taken.request.command
     if take.ranks is not None:
         return False
-    probe = Describe(partition=take.partition, rows=[*batch.rows], missing_ok=True)
-    return len(run(taken.request.handle.session.call(probe, Table)).rows) < len(batch)
+    return len(run(lowlevel.describe_rows(taken.request.handle.session, take.partition, batch.rows)).rows) < len(batch)
 
 
 def _give_back(batch: Batch | None, failed: bool = False) -> None:

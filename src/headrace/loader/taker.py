@@ -11,14 +11,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, cast
 
-from headrace.client import taking
+from headrace.client import lowlevel, taking
 from headrace.client.batch import Batch
 from headrace.client.drivers import Operation, Ready, Together, run
 from headrace.client.take_request import TakeRequest
 from headrace.errors import Timeout, Unavailable
 from headrace.loader.preparing import Item, Preparer
-from headrace.protocol.commands import Watch
-from headrace.protocol.replies import Watched
 
 T = TypeVar("T")
 
@@ -139,9 +137,8 @@ class Taker:
                 return batch
             # Only a reset, or a new partition of this name, can bring more.
             self._request = self._request.restarted()
-            watch = Watch(partition=command.partition, changed_since=changes, timeout=remaining())
             try:
-                changes = (yield from session.call(watch, Watched)).changes
+                changes = yield from lowlevel.wait_for_change(session, command.partition, changes, remaining())
             except Timeout:
                 raise Timeout(
                     f"after {command.timeout:g} s, `{command.task}` has had all of `{command.partition}`, "

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from headrace.client import lowlevel
 from headrace.client.batch import Batch
-from headrace.compat._native import call
+from headrace.client.drivers import run
 from headrace.compat.dock._padding import Cells, cut
 from headrace.compat.dock._table import PROMPTS, RESPONSES, ROLLOUT, TRAIN, Read, Table, Tags
 from headrace.errors import InvalidArgument, LeaseLost
-from headrace.protocol import commands
 from headrace.protocol.options import Order
-from headrace.protocol.replies import Numbers
 
 AGE, COMPLETED, LENGTH = "age", "rollout_completed", "response_length"
 KEPT_AS_TAGS = (AGE, COMPLETED)
@@ -114,9 +113,7 @@ class PartialTable(Table):
         return {name: cells[name] for name in ([*read.columns, AGE] if read.consumer == ROLLOUT else read.columns)}
 
     def versions(self, rows: list[int]) -> list[list[int]]:
-        command = commands.Segments(partition=self.partition.name, rows=[*rows], field=RESPONSES)
-        stamps = call(self.partition, command, Numbers).values
-        return [[step for step, length in zip(each[::2], each[1::2]) for _ in range(length)] for each in stamps]
+        return run(lowlevel.token_versions(self.partition._session, self.partition.name, rows, RESPONSES))
 
     # Progress
 

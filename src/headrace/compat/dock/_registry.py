@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from headrace.client import fetching
+from headrace.client import fetching, lowlevel
 from headrace.client.drivers import run
 from headrace.client.partition import Partition
 from headrace.columns import ReadOptions
-from headrace.compat._native import peek
 from headrace.compat.dock._table import Spec, no_topic
 from headrace.errors import DuplicateKey, NotFound, Unavailable
-from headrace.protocol import commands
 
 _TURN = "layout"
 TURN_SECONDS = 60.0  # after which a frozen client no longer holds up the others
@@ -43,9 +41,8 @@ class Registry:
             raise DuplicateKey(f"topic `{spec.name}` exists already") from None
 
     def find(self, topic: str) -> Record:
-        command = commands.Get(partition=self.partition.name, rows=[topic])
         try:
-            plan, values = run(fetching.get(self.partition._handle.session, command, _PLAIN))
+            plan, values = run(lowlevel.read_rows(self.partition._session, self.partition.name, [topic], None, _PLAIN))
         except NotFound:
             raise no_topic(topic) from None
         [row], [spec], [groups] = plan.rows, values.pop("spec"), values.pop("groups")
@@ -70,7 +67,7 @@ class Registry:
         record = self.find(topic)
         while record.epoch % 2:
             with suppress(NotFound):
-                peek(self.partition, _TURN, rows=[record.row])
+                run(lowlevel.peek(self.partition._session, self.partition.name, _TURN, rows=[record.row], wait=True))
             record, before = self.find(topic), record
             if record.epoch == before.epoch:
                 break  # whoever was changing it has died

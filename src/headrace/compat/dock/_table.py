@@ -6,16 +6,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from headrace.client import lowlevel
 from headrace.client.batch import Batch
+from headrace.client.drivers import run
 from headrace.client.partition import Partition
 from headrace.client.rows import listed
-from headrace.compat._native import call, peek, poll
+from headrace.client.take_request import take_request
 from headrace.compat.dock._holds import Holds
 from headrace.compat.dock._padding import Cells
 from headrace.errors import InvalidArgument, NotFound, Timeout
-from headrace.protocol import commands
 from headrace.protocol.options import Order
-from headrace.protocol.replies import Done, Granted
+from headrace.protocol.replies import Granted
 from headrace.scheduling.balance import balance
 
 ROLLOUT, TRAIN = "actor_rollout", "actor_train"
@@ -91,7 +92,7 @@ class Table:
         self.acknowledge(rows=rows)
 
     def erase(self, rows: list[int], columns: list[str]) -> None:
-        call(self.partition, commands.Erase(partition=self.partition.name, rows=[*rows], fields=tuple(columns)), Done)
+        run(lowlevel.erase_fields(self.partition._session, self.partition.name, rows, columns))
 
     def acknowledge(self, consumers: Iterable[str] | None = None, rows: list[int] | None = None) -> None:
         for consumer in self.spec.consumers if consumers is None else consumers:
@@ -104,20 +105,24 @@ class Table:
     # Reading
 
     def needs(self, read: Read) -> dict[str, Any]:
-        """The terms of a take that say when a row is ready."""
+        """The options of a take that say when a row is ready."""
         where = None if read.allow_partial else {f"partial:{name}": {"!=": True} for name in read.columns}
         return {"fields": tuple(read.columns), "where": where}
 
-    def lease(self, read: Read, **terms: Any) -> Batch | None:
-        batch = poll(self.partition, read.consumer, lazy=True, **self.needs(read), **terms)
+    def lease(self, read: Read, **options: Any) -> Batch | None:
+        request = take_request(self.partition, read.consumer, lazy=True, **self.needs(read), **options)
+        batch = run(lowlevel.take(request, wait=False))
         if batch:
             self.holds.add(read.consumer, batch)
         return batch or None
 
-    def look(self, task: str | None, rows: list[int] | None = None, **terms: Any) -> Granted:
+    def _peek(self, task: str | None, **options: Any) -> Granted:
+        return run(lowlevel.peek(self.partition._session, self.partition.name, task, **options))
+
+    def look(self, task: str | None, rows: list[int] | None = None, **options: Any) -> Granted:
         """Those of the rows that the task could have now, whatever the quota."""
         rows = self.rows_of(self.groups) if rows is None else rows
-        return peek(self.partition, task, rows=rows, min_size=0, poll=True, **terms)
+        return self._peek(task, rows=rows, **options)
 
     def sample(self, read: Read, count: int, whole_groups: bool, balanced: bool) -> Batch | None:
         count = min(count, self.left(read.consumer))
@@ -135,7 +140,7 @@ class Table:
 
     def _balanced(self, read: Read, units: int, unit: int) -> list[int]:
         """One part of an even split of what is ready. Later reads find the other parts."""
-        ready = self.look(read.consumer, read="shapes", **self.needs(read))
+        ready = self.look(read.consumer, shapes=True, **self.needs(read))
         sizes = [cells.sizes for cells in ready.plan.fields] if ready.plan else []
         cost = dict(zip(ready.rows, map(sum, zip(*sizes))))
         rows = self.rows_of(self.groups)
@@ -155,7 +160,7 @@ class Table:
         """Waits for the rows, consumed or not. After the timeout, gives those that are ready."""
         distinct = list(dict.fromkeys(rows))
         with suppress(Timeout):
-            peek(self.partition, None, rows=distinct, timeout=timeout, **self.needs(read))
+            self._peek(None, rows=distinct, wait=True, timeout=timeout, **self.needs(read))
         ready = self.look(None, distinct, **self.needs(read))
         self.lease(read, rows=ready.rows, min_size=0)
         tags = dict(zip(ready.rows, ready.tags))
@@ -183,13 +188,13 @@ class Table:
 
     def left(self, consumer: str) -> int:
         """How many more rows the consumer is to be handed in this step."""
-        return peek(self.partition, consumer, poll=True).ready
+        return self._peek(consumer).ready
 
     def all_consumed(self, consumer: str) -> bool:
         return self.left(consumer) <= 0
 
     def written(self, column: str) -> int:
-        return peek(self.partition, None, poll=True, **self.needs(Read("", [column], False))).ready
+        return self._peek(None, **self.needs(Read("", [column], False))).ready
 
     def may_update(self, wait_for_oldest: bool) -> bool:
         return self.all_consumed(ROLLOUT)

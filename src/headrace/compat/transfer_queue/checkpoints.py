@@ -9,12 +9,11 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headrace.client import checkpoint
-from headrace.client.drivers import Offload, Operation
+from headrace.client.drivers import Operation, in_thread
 from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import Rules
 from headrace.compat.transfer_queue.picking import call_hook
@@ -71,6 +70,7 @@ def _sampler_state(file: Path) -> Any:
     return pickle.loads(data)
 
 
+@in_thread
 def save_state(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     folder = _resolved(path)
     file = folder / SAMPLER_STATE
@@ -84,6 +84,7 @@ def save_state(session: Session, rules: Rules, path: PathLike) -> Operation[None
             write_synced(file, _with_checksum(pickle.dumps(state)))
 
 
+@in_thread
 def load_state(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     folder, state = _resolved(path), None
     if rules.has_sampler_process and (folder / SAMPLER_STATE).exists():
@@ -96,6 +97,7 @@ def load_state(session: Session, rules: Rules, path: PathLike) -> Operation[None
         yield from call_hook(session, "load_checkpoint", {"_states": {}} if state is None else state)
 
 
+@in_thread
 def save(session: Session, rules: Rules, path: PathLike, metadata: Mapping[str, Any] | None) -> Operation[None]:
     folder = _resolved(path)
     try:
@@ -108,6 +110,7 @@ def save(session: Session, rules: Rules, path: PathLike, metadata: Mapping[str, 
         swap_in(draft, folder, _contents)
 
 
+@in_thread
 def load(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     folder = _resolved(path)
     if not folder.exists() and (beside(folder, "old") / METADATA).exists():
@@ -117,9 +120,10 @@ def load(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
         raise NoCheckpoint(f"there is no checkpoint at {folder}: {problem}")
     if (folder / "controller_state.pkl").exists() and not (folder / STATE).exists():
         raise CorruptData(f"{folder} was saved by TransferQueue itself, whose format Headrace does not read")
-    return load_state(session, rules, folder)
+    yield from load_state(session, rules, folder)
 
 
+@in_thread
 def save_file(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     file = _resolved(path)
     with checkpoint.saving_to(file):
@@ -129,7 +133,7 @@ def save_file(session: Session, rules: Rules, path: PathLike) -> Operation[None]
         with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
             draft, archive = Path(scratch, "state"), Path(scratch, "archive")
             yield from save_state(session, rules, draft)
-            yield Offload(partial(_pack, draft, archive))
+            _pack(draft, archive)
             archive.replace(file)
 
 
@@ -155,6 +159,7 @@ def _pack(folder: Path, archive: Path) -> None:
         os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the previous checkpoint
 
 
+@in_thread
 def load_file(session: Session, rules: Rules, path: PathLike) -> Operation[None]:
     file = _resolved(path)
     if not file.is_file():
@@ -162,7 +167,7 @@ def load_file(session: Session, rules: Rules, path: PathLike) -> Operation[None]
     with tempfile.TemporaryDirectory() as scratch:
         try:
             with zipfile.ZipFile(file) as packed:
-                yield Offload(partial(packed.extractall, scratch))
+                packed.extractall(scratch)
         except zipfile.BadZipFile as error:
             raise CorruptData(f"{file} is damaged, or is not a checkpoint of Headrace's: {error}") from None
         yield from load_state(session, rules, scratch)

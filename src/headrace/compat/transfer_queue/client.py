@@ -1,4 +1,4 @@
-"""The clients. Each method is one operation, with a blocking and an asyncio face."""
+"""The clients. Each method is one operation, in a blocking and an asyncio form."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from numbers import Integral
 from typing import Any
 
 from headrace import columns as codec
-from headrace.client import fetching, sending
-from headrace.client.drivers import Operation
+from headrace.client import fetching, lowlevel
+from headrace.client.drivers import Operation, importing
 from headrace.client.handle import Handle
 from headrace.client.listing import list_all
 from headrace.client.rows import names, row_tags
@@ -23,8 +23,6 @@ from headrace.compat.transfer_queue.faces import awaitable, blocking
 from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.samplers import require_positive
 from headrace.errors import InvalidArgument, InvalidType, NotFound
-from headrace.protocol import commands
-from headrace.protocol.replies import Done, Listing, Table, Texts
 from headrace.protocol.tags import Tags
 from headrace.switch import releases
 
@@ -102,14 +100,17 @@ class AsyncTransferQueueClient:
         count = values.row_count(data)
         if metadata is None:
             assert partition_id is not None
-            session = self._session
-            with sealing.appending(session, partition_id, is_last) as seal:
-                data = yield from values.parsed(data, data_parser)
-                return (yield from writing.append(session, self._rules, partition_id, count, data, custom_meta, seal))
+            session, rules = self._session, self._rules
+
+            def append(seal: bool) -> Operation[BatchMeta]:
+                parsed = yield from values.parsed(data, data_parser)
+                return (yield from writing.append(session, rules, partition_id, count, parsed, custom_meta, seal))
+
+            return (yield from sealing.appending(session, partition_id, is_last, append))
         data = yield from values.parsed(data, data_parser)
         yield from writing.write_back(self._session, metadata, data, custom_meta)
         for partition in dict.fromkeys(metadata.partition_ids) if is_last else ():
-            yield from self._session.call(commands.Seal(partition=partition), Done)
+            yield from lowlevel.seal(self._session, partition)
         return metadata
 
     def _get_meta(
@@ -130,8 +131,10 @@ class AsyncTransferQueueClient:
         if mode == "fetch":
             if task_name is None:
                 raise InvalidArgument("a fetch needs a task_name")
-            take = commands.Take(partition=partition_id, task=task_name, fields=fields, batch_size=size)
-            return (yield from picking.fetch(self._session, self._rules, take, sampling_config or {}, token_budget))
+            session, rules, config = self._session, self._rules, sampling_config or {}
+            return (
+                yield from picking.fetch(session, rules, partition_id, task_name, fields, size, config, token_budget)
+            )
         if mode == "insert":
             require_positive(batch_size=size or 0)
             meta = yield from writing.append(self._session, self._rules, partition_id, size or 0, None)
@@ -139,15 +142,13 @@ class AsyncTransferQueueClient:
             return meta
         if mode != "force_fetch":
             raise InvalidArgument(f"mode must be 'fetch', 'insert' or 'force_fetch', not {mode!r}")
-        return picking.meta_of(partition_id, (yield from self._describe(partition_id, None)), fields)
-
-    def _describe(self, partition: str, rows: list[Any] | None) -> Operation[Table]:
-        command = commands.Describe(partition=partition, rows=rows, missing_ok=True, shapes=rows is None)
-        return self._session.call(command, Table)
+        table = yield from lowlevel.describe_rows(self._session, partition_id, None, shapes=True)
+        return picking.meta_of(partition_id, table, fields)
 
     def _get_data(self, metadata: BatchMeta) -> Operation[Any]:
         """A TensorDict of the metadata's fields and rows."""
         self._require_storage()
+        yield from importing("tensordict")
         fields = tuple(metadata.field_names) if metadata else ()
         dense = self._backend == OLDER_BACKEND or releases.followed().dense_reads
         if not fields:
@@ -166,9 +167,8 @@ class AsyncTransferQueueClient:
     def _read(
         self, partition: str, rows: list[Any], fields: tuple[str, ...], reading: fetching.Reading
     ) -> Operation[dict[str, Any]]:
-        command = commands.Get(partition=partition, rows=rows, fields=fields)
         try:
-            return (yield from fetching.get(self._session, command, reading)).values
+            return (yield from lowlevel.read_rows(self._session, partition, rows, fields, reading)).values
         except NotFound as error:
             table = yield from picking.describe(self._session, partition, rows[:1], shapes=False)
             if table is not None and table.rows and not table.fields.keys() >= set(fields):
@@ -180,24 +180,23 @@ class AsyncTransferQueueClient:
         tags = row_tags(metadata.custom_meta, metadata.size, None, None) or []
         for partition, positions in metadata._positions_by_partition().items():
             by_row = {metadata.global_indexes[at]: tags[at] for at in positions}
-            command = commands.Update(partition=partition, rows=[*by_row], tags=[*by_row.values()], replace_tags=True)
-            yield from sending.send(self._session, command, [])
+            yield from lowlevel.replace_tags(self._session, partition, by_row)
         metadata._tags_were_stored()
 
     def _clear_samples(self, metadata: BatchMeta) -> Operation[None]:
         self._require_storage()
         for partition, positions in metadata._positions_by_partition().items():
-            rows: list[int | str] = [metadata.global_indexes[at] for at in positions]
-            yield from self._session.call(commands.Delete(partition=partition, rows=rows, missing_ok=True), Done)
+            rows = [metadata.global_indexes[at] for at in positions]
+            yield from lowlevel.delete_rows(self._session, partition, rows, missing_ok=True)
 
     def _clear_partition(self, partition_id: str) -> Operation[None]:
         self._require_storage()
-        yield from self._session.call(commands.Clear(partition=partition_id), Done)
+        yield from lowlevel.clear(self._session, partition_id)
         if self._rules.has_sampler_process:
             yield from picking.call_hook(self._session, "clear_cache", partition_id)
 
     def _get_partition_list(self) -> Operation[list[str]]:
-        return (yield from self._session.call(commands.Partitions(), Texts)).values
+        return lowlevel.partition_names(self._session)
 
     def _get_production_status(self, data_fields: Iterable[str], partition_id: str) -> Operation[progress.Flags]:
         """The rows' indexes, and for each row and field whether it is ready."""
@@ -230,7 +229,7 @@ class AsyncTransferQueueClient:
         return progress.window_drained(self._session, self._rules, partition_id, task_name, window_id, window_quota)
 
     def _reset_consumption(self, partition_id: str, task_name: str | None = None) -> Operation[bool]:
-        yield from self._session.call(commands.Reset(partition=partition_id, task=task_name), Done)
+        yield from lowlevel.reset(self._session, partition_id, task_name)
         return True
 
     def _kv_retrieve_meta(self, keys: list[str] | str, partition_id: str, create: bool = False) -> Operation[BatchMeta]:
@@ -249,7 +248,7 @@ class AsyncTransferQueueClient:
             raise InvalidType("global_indexes must be an int or a list of ints")
         if not rows:
             raise InvalidArgument("global_indexes is an empty list")
-        table = yield from self._describe(partition_id, list(map(int, rows)))
+        table = yield from lowlevel.describe_rows(self._session, partition_id, list(map(int, rows)))
         return list(map(dict(zip(table.rows, table.keys)).get, rows))
 
     def _kv_list(self, partition_id: str | None = None) -> Operation[dict[str, dict[str, Tags]]]:
@@ -257,8 +256,7 @@ class AsyncTransferQueueClient:
         if isinstance(partition_id, str):
             listing = yield from list_all(self._session, partition_id, keyed_only=True)
             return {} if listing is None else {partition_id: listing}
-        command = commands.List(partition=partition_id, keyed_only=True)
-        return (yield from self._session.call(command, Listing)).partitions
+        return (yield from lowlevel.list_keys(self._session, partition_id))
 
     def _save_controller_checkpoint(self, path: Path) -> Operation[None]:
         """Rows and values are saved together, so this file holds everything."""

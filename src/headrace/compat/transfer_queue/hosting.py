@@ -10,12 +10,11 @@ from typing import Any
 
 import msgspec
 
-from headrace.client import sending
+from headrace.client import lowlevel
 from headrace.client.drivers import run
 from headrace.client.rows import row_tags
 from headrace.client.session import Session
 from headrace.errors import NotFound
-from headrace.protocol import commands
 from headrace.protocol.replies import SamplerRequest, Table
 from headrace.protocol.tags import Tags
 
@@ -36,9 +35,8 @@ class PartitionView:
         """Whether the last insert was declared, and no other row can still become ready."""
 
     def _describe(self, rows: Sequence[int] | None) -> Table:
-        command = commands.Describe(partition=self.partition_id, missing_ok=True, shapes=False)
-        command.rows = None if rows is None else list(map(operator.index, rows))
-        return run(self._session.call(command, Table))
+        ids = None if rows is None else list(map(operator.index, rows))
+        return run(lowlevel.describe_rows(self._session, self.partition_id, ids))
 
     @cached_property
     def global_indexes(self) -> set[int]:
@@ -56,9 +54,9 @@ class PartitionView:
     def set_custom_meta(self, custom_meta: Mapping[int, Tags]) -> None:
         """Replaces the tags of these rows."""
         if custom_meta:
-            command = commands.Update(partition=self.partition_id, rows=list(map(operator.index, custom_meta)))
-            command.tags, command.replace_tags = row_tags([*custom_meta.values()], len(custom_meta), None, None), True
-            run(sending.send(self._session, command, []))
+            tags = row_tags([*custom_meta.values()], len(custom_meta), None, None) or []
+            by_row = dict(zip(map(operator.index, custom_meta), tags))
+            run(lowlevel.replace_tags(self._session, self.partition_id, by_row))
 
     def get_groups(self, global_indexes: Sequence[int]) -> dict[int, int | str | None]:
         table = self._describe(global_indexes)

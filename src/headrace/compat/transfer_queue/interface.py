@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from headrace.client import fetching
-from headrace.client.drivers import Operation
+from headrace.client import lowlevel
+from headrace.client.drivers import Offload, Operation, importing
 from headrace.client.rows import names
 from headrace.compat.transfer_queue import checkpoints, picking, starting, values, writing
 from headrace.compat.transfer_queue.address import Running
@@ -19,8 +19,6 @@ from headrace.compat.transfer_queue.faces import awaitable, blocking
 from headrace.compat.transfer_queue.kv_metadata import KVBatchMeta
 from headrace.compat.transfer_queue.values import Parser
 from headrace.errors import InvalidArgument, InvalidType, NotFound
-from headrace.protocol import commands
-from headrace.protocol.replies import Done
 from headrace.protocol.tags import Tags
 from headrace.switch import releases
 
@@ -92,6 +90,11 @@ def _client() -> TransferQueueClient:
     return get_client()
 
 
+def _attached() -> Operation[TransferQueueClient]:
+    """`_client` for an operation. Finding the service blocks, on Ray or on `_lock`, so it leaves the event loop."""
+    return _TQ_CLIENT or (yield Offload(_client))
+
+
 def get_metrics_endpoint() -> str | None:
     """The `host:port` that serves `/metrics`, or None if metrics are off."""
     try:
@@ -146,7 +149,7 @@ def _kv_batch_put(
 def _upsert(
     keys: list[str], partition: str, fields: Any, tags: Sequence[Tags] | None, parser: Parser | None
 ) -> Operation[KVBatchMeta]:
-    client, meta = _client(), KVBatchMeta(partition_id=partition)
+    client, meta = (yield from _attached()), KVBatchMeta(partition_id=partition)
     fields = yield from values.parsed(fields, parser)
     table = yield from writing.upsert(client._session, client._rules, partition, keys, fields, tags)
     meta.keys, meta.tags, meta.fields = list(keys), table.tags, picking.common_fields(table)
@@ -157,12 +160,14 @@ def _kv_batch_get(
     keys: list[str] | str, partition_id: str, select_fields: list[str] | str | None = None
 ) -> Operation[Any]:
     """A TensorDict of the fields that all these keys have, or of those among them that are selected."""
-    wanted, session, dense = key_list(keys), _client()._session, releases.followed().dense_reads
-    command = commands.Get(partition=partition_id, rows=wanted, common=True)
-    if select_fields is not None:
-        command.fields = names(select_fields, "select_fields")
+    wanted, session, dense = key_list(keys), (yield from _attached())._session, releases.followed().dense_reads
+    fields, reading = (
+        None if select_fields is None else names(select_fields, "select_fields"),
+        AS_PUT if dense else JAGGED,
+    )
+    yield from importing("tensordict")
     try:
-        columns = (yield from fetching.get(session, command, AS_PUT if dense else JAGGED)).values
+        _, columns = yield from lowlevel.read_rows(session, partition_id, wanted, fields, reading, common_only=True)
     except NotFound as error:
         raise KeyNotFound(str(error)) from None
     if not columns:
@@ -186,15 +191,16 @@ def _kv_batch_get_by_meta(meta: KVBatchMeta, select_fields: list[str] | str | No
 
 def _kv_list(partition_id: str | None = None) -> Operation[dict[str, dict[str, Tags]]]:
     """`{partition: {key: tag}}`, for one partition or all."""
-    return _client()._kv_list(partition_id)
+    client = yield from _attached()
+    return (yield from client._kv_list(partition_id))
 
 
 def _kv_clear(keys: list[str] | str, partition_id: str) -> Operation[None]:
     """Removes these rows. Keys that do not exist are no error."""
-    missing_ok = not releases.followed().needs_every_key
-    command = commands.Delete(partition=partition_id, rows=key_list(keys), missing_ok=missing_ok)
+    rows, missing_ok = key_list(keys), not releases.followed().needs_every_key
+    client = yield from _attached()
     with suppress(NotFound):
-        yield from _client()._session.call(command, Done)
+        yield from lowlevel.delete_rows(client._session, partition_id, rows, missing_ok=missing_ok)
 
 
 kv_put, async_kv_put = blocking(_kv_put), awaitable(_kv_put)

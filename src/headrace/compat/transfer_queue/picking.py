@@ -5,14 +5,13 @@ from __future__ import annotations
 import operator
 import pickle
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from headrace import columns as codec
-from headrace.client import fetching
-from headrace.client.drivers import Operation, run
+from headrace.client import lowlevel
+from headrace.client.drivers import Operation
 from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import SAMPLER, Rules
 from headrace.compat.transfer_queue.errors import RequestError
@@ -21,19 +20,16 @@ from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.samplers import LENGTH_TAG, require_positive, require_rank, require_whole_groups
 from headrace.compat.transfer_queue.schema import Described
 from headrace.errors import InvalidArgument, InvalidType, NotFound, Timeout
-from headrace.protocol import commands
 from headrace.protocol.options import Ranks
-from headrace.protocol.replies import Answer, Done, Granted, Table
+from headrace.protocol.replies import Granted, Table
 
 BUDGET_WINDOW_ROWS = 16384  # of the oldest ready rows, so that a backlog does not slow the token-budget sampler
-_NO_VALUES = fetching.Reading(codec.ReadOptions())
 
 
 def describe(session: Session, partition: str, rows: list[Any] | None, shapes: bool = True) -> Operation[Table | None]:
     """Those of the rows that exist, or all. None if the partition does not."""
-    command = commands.Describe(partition=partition, rows=rows, missing_ok=True, shapes=shapes)
     try:
-        return (yield from session.call(command, Table))
+        return (yield from lowlevel.describe_rows(session, partition, rows, shapes=shapes))
     except NotFound:
         return None
 
@@ -59,112 +55,85 @@ def meta_of(partition: str, table: Table, fields: tuple[str, ...] | None = None)
 
 
 def fetch(
-    session: Session, rules: Rules, take: commands.Take, config: Mapping[str, Any], token_budget: int | None
+    session: Session,
+    rules: Rules,
+    partition: str,
+    task: str,
+    fields: tuple[str, ...],
+    batch_size: int | None,
+    config: Mapping[str, Any],
+    token_budget: int | None,
 ) -> Operation[BatchMeta]:
-    take.read, take.poll, take.timeout = "shapes", rules.polling, None if rules.polling else rules.fetch_timeout
-    take.outlasts_clear = not rules.polling
     if token_budget is not None and not rules.has_sampler_process:
         raise InvalidArgument("token_budget needs the sampler StreamingTokenBudgetSampler")
     if token_budget is None:
-        if take.batch_size is None:
+        if batch_size is None:
             raise InvalidArgument("get_meta needs a batch_size or a token_budget")
-        require_positive(batch_size=take.batch_size)
+        require_positive(batch_size=batch_size)
+    options: dict[str, Any] | None = {"batch_size": batch_size}
     if rules.picks == "user" or token_budget is not None:
-        _ask_sampler(take, rules, config if token_budget is None else {**config, "token_budget": token_budget})
-    elif rules.picks != "sequential" and not _ask_ledger(take, rules, config):
-        return _nothing(rules, take, token_budget)
-    taken = None
-    at_once = take.sampler is None and take.ranks is None
-    if at_once:
-        # Rows that are there already take one trip. It blocks even on an event loop, as the commit below does.
-        taken = run(fetching.take(session, replace(take, poll=True, finish=True, timeout=None), _NO_VALUES))
-    if not at_once or not (taken is None or taken[0].rows or rules.polling):
+        budget = {} if token_budget is None else {"token_budget": token_budget}
+        choice = _hosted_sampler(rules, {"task_name": task, "partition_id": partition, **config, **budget})
+        options = {"batch_size": batch_size, "choice": choice}
+    elif rules.picks != "sequential":
+        options = _built_in_sampler(rules, batch_size or 0, config)
+    meta: BatchMeta | None = None
+    if options is not None:
+        options["make_result"] = partial(_meta, session, partition, fields)
+        options["wait"], options["timeout"] = not rules.polling, None if rules.polling else rules.fetch_timeout
         try:
-            taken = yield from fetching.take(session, take, _NO_VALUES)
+            meta = yield from lowlevel.consume(session, partition, task, fields, **options)
         except Timeout:
             if token_budget is None:
                 raise
-    if taken is None:
-        return _nothing(rules, take, token_budget)
-    granted = taken[0]
-    try:
-        meta = yield from _meta(session, take, granted)
-    except BaseException:
-        _give_back(session, take, granted)
-        raise
-    if granted.lease:
-        # Blocking even on an event loop: a cancellation must find no await between this and the caller's result.
-        finish = commands.Commit(partition=take.partition, lease=granted.lease, rows=granted.rows, implicit=True)
-        finish.instance = granted.instance
-        run(session.call(finish, Done))
-    return meta if meta or meta.extra_info else _nothing(rules, take, token_budget)
+    if meta is not None and (meta or meta.extra_info):
+        return meta
+    # A fetch by tokens never raises for lack of rows: its callers ask again.
+    if not rules.polling and token_budget is None:
+        raise RequestError(f"the sampler has no rows of `{partition}` for this call by `{task}`")
+    return BatchMeta.empty()
 
 
-def _give_back(session: Session, take: commands.Take, granted: Granted) -> None:
-    if granted.lease and not session.closed:
-        run(session.call(commands.Release(partition=take.partition, lease=granted.lease, rows=granted.rows), Done))
-
-
-def _meta(session: Session, take: commands.Take, granted: Granted) -> Operation[BatchMeta]:
+def _meta(session: Session, partition: str, fields: tuple[str, ...], granted: Granted) -> Operation[BatchMeta]:
     choice = msgspec.msgpack.decode(granted.result, type=Choice) if granted.result else Choice(granted.rows)
-    meta = yield from _meta_of_rows(session, take, granted, choice.rows)
+    if choice.rows and choice.rows == granted.rows and granted.plan is not None:
+        described: dict[str, Described] = {cells.name: cells for cells in granted.plan.fields}
+        meta = BatchMeta._of(partition, choice.rows, described, True, granted.tags)
+    else:
+        table = (yield from describe(session, partition, choice.rows)) if choice.rows else None
+        meta = BatchMeta.empty() if table is None else meta_of(partition, table, fields)
     meta.update_extra_info(choice.extra_info)
     return meta
 
 
-def _meta_of_rows(session: Session, take: commands.Take, granted: Granted, sampled: list[int]) -> Operation[BatchMeta]:
-    if not sampled:
-        return BatchMeta.empty()
-    if sampled == granted.rows and granted.plan is not None:
-        described: dict[str, Described] = {cells.name: cells for cells in granted.plan.fields}
-        return BatchMeta._of(take.partition, sampled, described, True, granted.tags)
-    table = yield from describe(session, take.partition, sampled)
-    return BatchMeta.empty() if table is None else meta_of(take.partition, table, take.fields)
-
-
-def _nothing(rules: Rules, take: commands.Take, token_budget: int | None) -> BatchMeta:
-    """A fetch by tokens never raises for lack of rows: its callers ask again."""
-    if not rules.polling and token_budget is None:
-        raise RequestError(f"the sampler has no rows of `{take.partition}` for this call by `{take.task}`")
-    return BatchMeta.empty()
-
-
-def _ask_sampler(take: commands.Take, rules: Rules, config: Mapping[str, Any]) -> None:
-    take.sampler, take.min_size = SAMPLER, 0  # even with no candidates, it may have an answer cached
+def _hosted_sampler(rules: Rules, config: dict[str, Any]) -> lowlevel.Sampled:
     try:
-        take.sampler_args = pickle.dumps({"task_name": take.task, "partition_id": take.partition, **config})
+        pickled = pickle.dumps(config)
     except Exception as error:
         raise InvalidType(f"sampling_config cannot be pickled: {error}") from error
-    if rules.picks == "budget":
-        take.max_offered = BUDGET_WINDOW_ROWS
+    return lowlevel.Sampled(SAMPLER, pickled, BUDGET_WINDOW_ROWS if rules.picks == "budget" else None)
 
 
-def _ask_ledger(take: commands.Take, rules: Rules, config: Mapping[str, Any]) -> bool:
-    """A built-in sampler as the terms of a take. False if it would give this caller nothing."""
-    rank, index, batch_size = config.get("dp_rank"), config.get("batch_index"), take.batch_size or 0
+def _built_in_sampler(rules: Rules, batch_size: int, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The options of `consume` that make the ledger choose as this sampler would. None if the caller gets no rows."""
+    rank, index, choice = config.get("dp_rank"), config.get("batch_index"), None
     if rules.picks == "ranks":
         if rank is None or index is None:
             raise InvalidArgument("RankAwareSampler needs dp_rank and batch_index in sampling_config")
         require_rank(rank)
     else:
         require_whole_groups(batch_size, rules.group_size)
-        take.whole_groups = rules.group_size > 1
     if rules.picks == "balanced":
         rank = operator.index(rank or 0)
         if not 0 <= rank < rules.dp_size:
-            return False
-        take.ranks, take.batch_size = Ranks(rank, rules.dp_size, balance="tokens"), batch_size * rules.dp_size
-        take.length, take.default_length, take.series = LENGTH_TAG, 1, "balanced"
-    elif rank is not None:
-        take.ranks, take.series = Ranks(0, 1), f"rank {operator.index(rank)}"  # each rank picks for itself
-    if take.ranks is not None:
-        take.index, take.keep = operator.index(index or 0), True
-    return True
+            return None
+        ranks, batch_size = Ranks(rank, rules.dp_size, balance="tokens"), batch_size * rules.dp_size
+        choice = lowlevel.Numbered("balanced", operator.index(index or 0), ranks, LENGTH_TAG)
+    elif rank is not None:  # each rank picks for itself
+        choice = lowlevel.Numbered(f"rank {operator.index(rank)}", operator.index(index or 0), Ranks(0, 1))
+    return {"batch_size": batch_size, "whole_groups": rules.picks != "ranks" and rules.group_size > 1, "choice": choice}
 
 
 def call_hook(session: Session, hook: str, *arguments: Any) -> Operation[Any]:
     """Calls a method of the sampler in its process. None if it has no such method."""
-    answer = yield from session.call(
-        commands.CallSampler(sampler=SAMPLER, args=pickle.dumps((hook, arguments))), Answer
-    )
-    return pickle.loads(answer.result)
+    return pickle.loads((yield from lowlevel.call_sampler(session, SAMPLER, pickle.dumps((hook, arguments)))))

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from headrace.client.drivers import Operation
+from headrace.client import lowlevel
+from headrace.client.drivers import Operation, importing
 from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import Rules
 from headrace.compat.transfer_queue.picking import call_hook, describe
-from headrace.protocol import commands
-from headrace.protocol.replies import Report, Table
+from headrace.protocol.replies import Table
 from headrace.protocol.status import PartitionStatus
 
 Flags = tuple[Any, Any]  # two tensors, or two Nones
 
 
 def status(session: Session, partition: str) -> Operation[PartitionStatus]:
-    report = yield from session.call(commands.Status(partition=partition, explain=False), Report)
-    return report.status.partitions.get(partition) or PartitionStatus(name=partition)
+    return lowlevel.status(session, partition, explain=False)
 
 
 def reserved(rules: Rules, found: PartitionStatus) -> int:
@@ -81,6 +80,7 @@ def consumed_flags(session: Session, rules: Rules, partition: str, task: str) ->
 
 def _flags(session: Session, rules: Rules, partition: str, table: Table, by_state: list[Any]) -> Operation[Flags]:
     """The last of `by_state` is for reserved rows, which are numbered on from the last real one."""
+    yield from importing("torch")
     import torch
 
     extra = reserved(rules, (yield from status(session, partition))) if len(table.rows) < rules.reserved_rows else 0

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from headrace.client.drivers import run
+from headrace.client import lowlevel
+from headrace.client.drivers import Operation
 from headrace.client.session import Session
-from headrace.protocol import commands
-from headrace.protocol.replies import Done
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -33,25 +34,31 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-@contextmanager
-def appending(session: Session, partition: str, is_last: bool) -> Iterator[bool]:
-    """Surrounds a put of new rows, and says whether that put should seal the partition itself.
+def appending(session: Session, partition: str, is_last: bool, put: Callable[[bool], Operation[T]]) -> Operation[T]:
+    """Runs `put(seal)`, which adds new rows. `seal` says whether that put should seal the partition itself.
 
     A small last put can overtake a large earlier one, which a seal would refuse. So whichever ends last seals.
     """
-    key = session.options.address, partition
+    key, cancelled = (session.options.address, partition), False
     with _lock:
         puts = _puts.setdefault(key, _Puts())
         puts.running += 1
         alone = puts.running == 1
     try:
-        yield is_last and alone
+        result = yield from put(is_last and alone)
         if is_last and not alone:
             puts.owe_seal = True
+        return result
+    except BaseException as error:
+        cancelled = not isinstance(error, Exception)
+        raise
     finally:
         with _lock:
             puts.running -= 1
             if ended := not puts.running:
                 del _puts[key]
         if ended and puts.owe_seal and not session.closed:
-            run(session.call(commands.Seal(partition=partition), Done))  # blocking, as a cancelled put cannot wait
+            if cancelled:
+                session.background.start(lowlevel.seal(session, partition))
+            else:
+                yield from session.background.shield(lowlevel.seal(session, partition))

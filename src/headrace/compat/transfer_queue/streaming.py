@@ -15,6 +15,7 @@ from tensordict import NonTensorData
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from headrace import columns as codec
+from headrace.client import lowlevel
 from headrace.client.drivers import Operation
 from headrace.columns import tensordicts
 from headrace.compat.transfer_queue.client import TransferQueueClient
@@ -24,8 +25,6 @@ from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.samplers import require_rank
 from headrace.compat.transfer_queue.values import row_count
 from headrace.errors import InvalidArgument, NotFound, Timeout
-from headrace.protocol import commands
-from headrace.protocol.replies import Texts, Watched
 from headrace.settings import KIB, LONG_WAIT_SECONDS
 
 log = logging.getLogger("headrace")
@@ -71,9 +70,8 @@ def _cut(td: Any, batch_meta: BatchMeta, micro_batch_size: int) -> list[tuple[An
 @blocking
 def _pause(client: TransferQueueClient, partition: str, changes: int) -> Operation[int]:
     """Until the partition's count of changes differs from this one, or for the idle interval. Returns the count."""
-    watch = commands.Watch(partition=partition, changed_since=changes, timeout=idle_seconds())
     try:
-        return (yield from client._session.call(watch, Watched)).changes
+        return (yield from lowlevel.wait_for_change(client._session, partition, changes, idle_seconds()))
     except Timeout:
         return changes
 
@@ -81,7 +79,7 @@ def _pause(client: TransferQueueClient, partition: str, changes: int) -> Operati
 @blocking
 def _why(client: TransferQueueClient, partition: str, task: str) -> Operation[str]:
     try:
-        return (yield from client._session.call(commands.Why(partition=partition, task=task), Texts)).values[0]
+        return (yield from lowlevel.why(client._session, partition, task))
     except NotFound as error:
         return f"{task} waits, but {error}"
 

@@ -7,19 +7,18 @@ from functools import cache
 from numbers import Integral
 from typing import Any
 
-from headrace.client import sending
+from headrace.client import lowlevel, sending
 from headrace.client.drivers import Operation
 from headrace.client.rows import row_tags
-from headrace.client.session import Session, expect
+from headrace.client.session import Session
 from headrace.compat.transfer_queue import values
 from headrace.compat.transfer_queue.address import Rules
 from headrace.compat.transfer_queue.metadata import BatchMeta
 from headrace.compat.transfer_queue.picking import describe
 from headrace.compat.transfer_queue.schema import Described
 from headrace.errors import DuplicateKey, InvalidArgument
-from headrace.protocol import commands
 from headrace.protocol.options import PartitionSettings
-from headrace.protocol.replies import Done, Table
+from headrace.protocol.replies import Table
 from headrace.protocol.tags import Tags
 
 MaybeTags = Sequence[Tags | None] | None
@@ -47,17 +46,10 @@ def _groups(rules: Rules, tags: MaybeTags) -> list[int | str] | None:
 
 
 def _add(
-    session: Session,
-    rules: Rules,
-    partition: str,
-    new: commands.NewRows,
-    encoded: sending.Values | None,
-    seal: bool = False,
+    session: Session, rules: Rules, partition: str, count: int, encoded: sending.Values | None, **more: Any
 ) -> Operation[list[int]]:
-    write, settings = encoded.write if encoded else None, _settings(rules.group_size)
-    command = commands.Put(partition=partition, settings=settings, rows=new, write=write, seal=seal, any_dtype=True)
-    done = expect((yield from sending.send(session, command, [encoded], rules.put_timeout)), Done)
-    return list(range(done.first, done.first + done.count))
+    settings = _settings(rules.group_size)
+    return lowlevel.add_rows(session, partition, count, encoded, settings=settings, timeout=rules.put_timeout, **more)
 
 
 def append(
@@ -66,8 +58,8 @@ def append(
     if count < 1:
         raise InvalidArgument("a put needs at least one row")
     encoded = values.encoded(data, count)
-    new = commands.NewRows(count, tags=row_tags(tags, count, None, None), groups=_groups(rules, tags))
-    rows = yield from _add(session, rules, partition, new, encoded, seal)
+    stored_tags, groups = row_tags(tags, count, None, None), _groups(rules, tags)
+    rows = yield from _add(session, rules, partition, count, encoded, tags=stored_tags, groups=groups, seal=seal)
     meta = BatchMeta._of(partition, rows, _described(encoded), data is not None)
     if tags is not None:
         meta.update_custom_meta(tags)
@@ -80,13 +72,13 @@ def write_back(session: Session, meta: BatchMeta, data: Any, given: MaybeTags = 
     if given is not None:
         tags = [a | b for a, b in zip(tags or [{}] * meta.size, row_tags(given, meta.size, None, None) or ())]
     if (partition := only_partition(meta)) is not None:
-        yield from _update(session, partition, meta.global_indexes, encoded, tags)
+        yield from lowlevel.update_rows(session, partition, meta.global_indexes, encoded, tags)
     else:
         columns = values.plain_columns(data, warn=False)  # encoding it has warned already
         for partition, positions in meta._positions_by_partition().items():
             part, rows = values.encoded(values.take_rows(columns, positions), len(positions)), meta.global_indexes
             own_tags = tags and [tags[at] for at in positions]
-            yield from _update(session, partition, [rows[at] for at in positions], part, own_tags)
+            yield from lowlevel.update_rows(session, partition, [rows[at] for at in positions], part, own_tags)
     meta._were_written(_described(encoded))
     if tags is not None:
         meta.update_custom_meta(given)
@@ -98,40 +90,34 @@ def only_partition(meta: BatchMeta) -> str | None:
     return first if meta.partition_ids.count(first) == meta.size else None
 
 
-def _update(
-    session: Session, partition: str, rows: list[Any], encoded: sending.Values | None, tags: list[Tags] | None
-) -> Operation[None]:
-    write = encoded.write if encoded else None
-    command = commands.Update(partition=partition, rows=rows, write=write, tags=tags, any_dtype=True)
-    yield from sending.send(session, command, [encoded])
-
-
 def upsert(
     session: Session, rules: Rules, partition: str, keys: list[Any], data: Any, tags: MaybeTags
 ) -> Operation[Table]:
-    encoded = values.encoded(data, len(keys))
-    command = commands.Update(partition=partition, settings=_settings(rules.group_size), rows=keys, create=True)
-    command.write, command.tags = encoded.write if encoded else None, row_tags(tags, len(keys), None, None)
-    command.describe = command.any_dtype = True
-    if rules.group_tag is not None and (yield from _add_to_groups(session, rules, command, encoded, tags)):
-        command.write = command.tags = encoded = None
-    return expect((yield from sending.send(session, command, [encoded], rules.put_timeout)), Table)
+    encoded, stored_tags = values.encoded(data, len(keys)), row_tags(tags, len(keys), None, None)
+    if rules.group_tag is not None and (yield from _add_to_groups(session, rules, partition, keys, encoded, tags)):
+        encoded = stored_tags = None
+    settings, timeout = _settings(rules.group_size), rules.put_timeout
+    return (
+        yield from lowlevel.upsert_rows(
+            session, partition, keys, encoded, stored_tags, settings=settings, timeout=timeout
+        )
+    )
 
 
 def _add_to_groups(
-    session: Session, rules: Rules, update: commands.Update, encoded: sending.Values | None, tags: MaybeTags
+    session: Session, rules: Rules, partition: str, all_keys: list[Any], encoded: sending.Values | None, tags: MaybeTags
 ) -> Operation[bool]:
-    """Only a put can name groups, so it makes the keys that are new. Returns whether that was the whole job."""
+    """An upsert cannot name groups, so this adds the keys that are new. Returns whether it wrote all the data too."""
     while True:
-        table = yield from describe(session, update.partition, update.rows, shapes=False)
+        table = yield from describe(session, partition, all_keys, shapes=False)
         known = set(table.keys if table else ())
-        fresh = [at for at, key in enumerate(update.rows) if key not in known]
+        fresh = [at for at, key in enumerate(all_keys) if key not in known]
         if not fresh:
             return False
-        keys, groups = [str(update.rows[at]) for at in fresh], _groups(rules, tags and [tags[at] for at in fresh])
-        new = commands.NewRows(len(fresh), keys=keys, tags=None if known else update.tags, groups=groups)
+        keys, groups = [str(all_keys[at]) for at in fresh], _groups(rules, tags and [tags[at] for at in fresh])
+        data, stored_tags = (None, None) if known else (encoded, row_tags(tags, len(keys), None, None))
         try:
-            yield from _add(session, rules, update.partition, new, None if known else encoded)
+            yield from _add(session, rules, partition, len(keys), data, keys=keys, tags=stored_tags, groups=groups)
         except DuplicateKey:
             if len(set(keys)) < len(keys):
                 raise

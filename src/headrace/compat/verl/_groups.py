@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.client import lowlevel
+from headrace.client.drivers import run
 from headrace.client.partition import Partition
-from headrace.compat._native import call
 from headrace.errors import InvalidArgument, NotFound, SamplerError, StaleHandle, Timeout
-from headrace.protocol import commands
-from headrace.protocol.replies import Changes, Watched
+from headrace.protocol.replies import Changes
 
 IN_FLIGHT, ENDED = ("pending", "running"), ("finished", "failure")
 
@@ -31,7 +31,7 @@ class Marker(NamedTuple):
 class Groups:
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
-        self._cursor: tuple[int, float, int] | None = None
+        self._cursor: lowlevel.Cursor | None = None
         self._changes = 0
         self._empty()
 
@@ -53,7 +53,7 @@ class Groups:
                 return self._judge(metric) if metric and self._unjudged else None
 
     def _fetch(self) -> Changes:
-        return call(self._partition, commands.Changed(partition=self._partition.name, cursor=self._cursor), Changes)
+        return run(lowlevel.changed_rows(self._partition._session, self._partition.name, self._cursor))
 
     def _apply(self, changes: Changes) -> None:
         if changes.removed is None:
@@ -97,9 +97,8 @@ class Groups:
                 del self.trajectories[uid]
 
     def wait_for_change(self, seconds: float) -> None:
-        watch = commands.Watch(partition=self._partition.name, changed_since=self._changes, timeout=seconds)
         with suppress(Timeout):
-            call(self._partition, watch, Watched)
+            run(lowlevel.wait_for_change(self._partition._session, self._partition.name, self._changes, seconds))
 
     # Rewards
 

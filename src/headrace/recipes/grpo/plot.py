@@ -7,12 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from headrace.client import lowlevel
 from headrace.client.client import Client
 from headrace.client.drivers import run
 from headrace.client.timeline import spans
 from headrace.errors import InvalidArgument
-from headrace.protocol.commands import History
-from headrace.protocol.replies import Events
 from headrace.protocol.status import Event
 from headrace.recipes.grpo.plan import TASKS
 
@@ -32,7 +31,7 @@ def check(path: Path) -> None:
 
 
 def history(client: Client) -> list[Event]:
-    return run(client._handle.session.call(History(partition="train"), Events)).events
+    return run(lowlevel.history(client._handle.session, "train"))
 
 
 def save(path: Path, rewards: Sequence[float], events: Sequence[Event]) -> None:
