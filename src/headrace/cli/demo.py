@@ -48,7 +48,7 @@ def demo(
 
     By default a small transformer learns to count, from scratch and with no download.
     """
-    from headrace.recipes.grpo import crew, driver, progress
+    from headrace.recipes.grpo import driver, processes, progress
     from headrace.recipes.grpo import plot as plotting
     from headrace.recipes.grpo.plan import Plan
     from headrace.recipes.grpo.settings import Settings
@@ -66,7 +66,7 @@ def demo(
         plotting.check(plot)
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the models stay on the CPU, and a probe for CUDA would not survive a fork
-    crew.hush_waits()
+    processes.silence_wait_warnings()
     with driver.start(settings, plan, ray=ray) as run:
         where = "Ray actors" if ray else "processes"
         print(f"GRPO in {sum(plan.workers.values())} {where}, through Headrace at {run.client.address}", flush=True)

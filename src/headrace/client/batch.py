@@ -19,12 +19,12 @@ from headrace.client.rows import (
     Rows,
     TagsArgument,
     listed,
-    mirrored,
     new_rows,
     one_each,
     positive,
     row_tags,
     row_values,
+    with_uniform_tag,
 )
 from headrace.client.session import expect
 from headrace.errors import InvalidArgument, InvalidType, LeaseLost, NotFound
@@ -58,9 +58,9 @@ class _Lease:
     instance: int
     unfinished: set[int]
     empty: bool  # every row is masked, and the lease has yet to be ended
-    passed_on: set[int] = field(default_factory=set)  # rows that a stream must leave to whoever has them
+    passed_on: set[int] = field(default_factory=set)  # selected or pickled rows, which a stream does not commit
     released: bool = False  # in part, at least
-    in_doubt: bool = False  # a call to end it was cancelled, or told the caller that it is lost
+    in_doubt: bool = False  # a commit, release or drop was cancelled, or raised `LeaseLost`
 
 
 class BatchOperations:
@@ -261,9 +261,9 @@ class BatchOperations:
             command.emit_write, command.emit_again = emitted.write if emitted else None, new.again
 
         def amend(settings: PartitionSettings) -> None:
-            command.tags = mirrored(encoded, len(self), columns, settings)
+            command.tags = with_uniform_tag(encoded, len(self), columns, settings)
             if command.emit is not None:
-                command.emit.tags = mirrored(command.emit.tags, command.emit.count, new.columns, settings)
+                command.emit.tags = with_uniform_tag(command.emit.tags, command.emit.count, new.columns, settings)
 
         call = sending.send(lease.handle.session, command, [values, emitted], amend=amend)
         outcome = expect((yield from self._finishing(rows, call)), Done)
@@ -272,9 +272,9 @@ class BatchOperations:
     def _release(self, *, failed: bool = False) -> Operation[None]:
         """Hands the unfinished rows back to the task. `failed` counts as a try, for the partition's `max_tries`."""
         self._lease.released = True
-        return self._give_back(self._unfinished(), failed)
+        return self._release_rows(self._unfinished(), failed)
 
-    def _give_back(self, rows: list[int], failed: bool) -> Operation[None]:
+    def _release_rows(self, rows: list[int], failed: bool) -> Operation[None]:
         lease = self._lease
         if rows or lease.empty:
             command = commands.Release(partition=lease.take.partition, lease=lease.serial, rows=rows, failed=failed)
@@ -292,24 +292,24 @@ class BatchOperations:
         )
         return (yield from self._finishing(rows, lease.handle.session.call(command, Done))).count
 
-    def _move_on(self) -> Operation[None]:
-        """For a stream or loader that leaves this batch: commits what nobody else is to finish."""
+    def _auto_commit(self) -> Operation[None]:
+        """A stream or loader calls this before its next batch. It commits the rows that were not passed on."""
         lease, rows = self._lease, self._left_to_stream()
         if rows or lease.empty:
             command = commands.Commit(
                 partition=lease.take.partition, lease=lease.serial, rows=rows, implicit=True, instance=lease.instance
             )
-            no_news = lease.in_doubt
+            was_in_doubt = lease.in_doubt
             try:
                 yield from self._finishing(rows, lease.handle.session.call(command, Done))
             except LeaseLost:
-                if not no_news:
+                if not was_in_doubt:
                     raise
-                yield from self._give_back(rows, failed=False)  # any that are still held
+                yield from self._release_rows(rows, failed=False)  # any that are still held
         if (lease.released or lease.in_doubt) and self.index is not None and (ranks := lease.take.ranks) is not None:
-            seat = {"lease": lease.serial, "index": self.index, "rank": ranks.rank, "peer": ranks.peer}
-            go_on = commands.SkipBatch(partition=lease.take.partition, task=lease.take.task or "", **seat)
-            yield from lease.handle.session.call(go_on, Done)
+            reader = {"lease": lease.serial, "index": self.index, "rank": ranks.rank, "peer": ranks.peer}
+            skip = commands.SkipBatch(partition=lease.take.partition, task=lease.take.task or "", **reader)
+            yield from lease.handle.session.call(skip, Done)
 
     def _left_to_stream(self) -> list[int]:
         return [row for row in self._unfinished() if row not in self._lease.passed_on]

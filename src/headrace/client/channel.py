@@ -54,9 +54,9 @@ class Channel:
             raise Broken(address, str(error.strerror)) from None
         self.sock.setblocking(False)
         self.address, self.local = address, family == socket.AF_UNIX
-        self.patience = handshake.HANDSHAKE_SECONDS  # the longest silence from a live peer
+        self.max_silence = handshake.HANDSHAKE_SECONDS  # a peer that says nothing for longer counts as lost
         self.deadline = math.inf  # of the current call
-        self.edition = 0  # of the store list, as of the last reply
+        self.store_list_version = 0  # as of the last reply
         self.payload_left = 0
         self.arena: Any = None  # the store's shared memory, on a local socket
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
@@ -80,7 +80,9 @@ class Channel:
         self.close()
 
     def _wait(self, writing: bool) -> Operation[None]:
-        seconds = self.patience if self.deadline == math.inf else min(self.patience, self.deadline - time.monotonic())
+        seconds = (
+            self.max_silence if self.deadline == math.inf else min(self.max_silence, self.deadline - time.monotonic())
+        )
         fd = self.sock.fileno()
         if fd < 0:
             raise Broken(self.address, "the connection was closed")
@@ -121,7 +123,7 @@ class Channel:
             for fd in fds:
                 os.close(fd)
             raise
-        self.patience = welcome.host_timeout + 1
+        self.max_silence = welcome.host_timeout + 1
         if not self.local:
             handshake.tune_tcp(self.sock, welcome.host_timeout)
         return welcome, fds
@@ -215,7 +217,7 @@ class Channel:
             self._unread = self._unread[HEADER.size :]
         else:
             yield from self._receive_into([header := memoryview(bytearray(HEADER.size))])
-        size, self.edition, _, self.payload_left = HEADER.unpack(header)
+        size, self.store_list_version, _, self.payload_left = HEADER.unpack(header)
         if size > limit:
             raise ProtocolError(f"{self.address} is not a Headrace service")
         if len(self._unread) >= size:

@@ -44,7 +44,7 @@ class Child:
     def answer(self) -> bytes:
         """Raises `Unavailable`, with the cause, if the child dies first."""
         assert self.process.stderr is not None
-        last_words: deque[bytes] = deque(maxlen=_LAST_LINES)
+        last_lines: deque[bytes] = deque(maxlen=_LAST_LINES)
         with self.process.stderr as pipe:
             for line in pipe:
                 printed, marked, answer = line.partition(ANSWER_MARK)
@@ -52,8 +52,8 @@ class Child:
                     os.write(_STDERR, printed)
                 if marked:
                     return answer.rstrip(b"\n")
-                last_words.append(printed)
-        code, text = self.process.wait(), b"".join(last_words).decode(errors="replace").rstrip()
+                last_lines.append(printed)
+        code, text = self.process.wait(), b"".join(last_lines).decode(errors="replace").rstrip()
         end = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
         raise Unavailable(f"{self._what} could not start: its process {end}" + (f". It said:\n{text}" if text else ""))
 

@@ -26,7 +26,7 @@ MAX_IDLE_CHANNELS = 16
 class Credentials:
     secret: str | None = field(repr=False)
     tcp_only: bool
-    service: int | None = None  # once known; another service at the same address is a stranger
+    service: int | None = None  # once known; the client then refuses any other service at this address
 
 
 class Arena:
@@ -45,7 +45,7 @@ class Link:
         self._idle: list[Channel] = []
         self._arena: Arena | None = None
         self._local_names: list[str] | None = None
-        self.keeper: Channel | None = None  # holds the pins of zero-copy results, and lives as long as they do
+        self.pin_channel: Channel | None = None  # for the pins of zero-copy results; see `pins`
         self.closed = False
 
     def acquire(self) -> Operation[Channel]:
@@ -69,7 +69,7 @@ class Link:
             channel.close()
 
     def close(self) -> None:
-        self.closed, self._arena, self.keeper = True, None, None
+        self.closed, self._arena, self.pin_channel = True, None, None
         self.drop_idle()
 
     def is_local(self) -> Operation[bool]:

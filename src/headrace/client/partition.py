@@ -18,11 +18,11 @@ from headrace.client.rows import (
     TagsArgument,
     conditions,
     listed,
-    mirrored,
     names,
     new_rows,
     row_tags,
     row_values,
+    with_uniform_tag,
 )
 from headrace.client.session import R, Session, expect
 from headrace.client.take_request import TakeRequest, reading_for, with_take_arguments
@@ -74,7 +74,7 @@ class PartitionOperations(Generic[B]):
         command = commands.Put(partition=self.name, settings=self._settings, rows=new, write=values and values.write)
 
         def amend(settings: PartitionSettings) -> None:
-            new.tags = mirrored(new.tags, new.count, columns, settings)
+            new.tags = with_uniform_tag(new.tags, new.count, columns, settings)
 
         done = expect((yield from sending.send(self._session, command, [values], timeout, amend)), Done)
         return list(range(done.first, done.first + done.count))
@@ -117,7 +117,7 @@ class PartitionOperations(Generic[B]):
         command.version = version
 
         def amend(settings: PartitionSettings) -> None:
-            command.tags = mirrored(encoded, len(refs), columns, settings)
+            command.tags = with_uniform_tag(encoded, len(refs), columns, settings)
 
         yield from sending.send(self._session, command, [values], amend=amend)
 

@@ -16,37 +16,37 @@ _pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 
 
 class Pin:
-    """Held on a connection of its own, the keeper, which lives as long as its pins do."""
+    """The store keeps a pin while its channel is open. So pins have a separate channel, which they keep alive."""
 
-    def __init__(self, link: Link, keeper: Channel, number: int) -> None:
-        self.link, self.keeper = weakref.ref(link), keeper
-        weakref.finalize(self, _unpin, keeper, number).atexit = False
+    def __init__(self, link: Link, pin_channel: Channel, number: int) -> None:
+        self.link, self.channel = weakref.ref(link), pin_channel
+        weakref.finalize(self, _unpin, pin_channel, number).atexit = False
         _pins.add(self)
 
 
 def adopt(session: Session, link: Link, channel: Channel, number: int) -> Operation[Pin]:
     """Takes over a pin from the channel that it was delivered on."""
-    keeper, link.keeper = link.keeper, None
-    if keeper is None or keeper.inherited or keeper.arena is not channel.arena:
-        keeper = (yield from link.dial(handshake.Hello(handshake.VERSION, b"", None)))[0]
-    keeper.post(storage.AdoptPin(pin=number))
-    if not isinstance((yield from keeper.receive(session.decoders[0])), Done):
+    pin_channel, link.pin_channel = link.pin_channel, None
+    if pin_channel is None or pin_channel.inherited or pin_channel.arena is not channel.arena:
+        pin_channel = (yield from link.dial(handshake.Hello(handshake.VERSION, b"", None)))[0]
+    pin_channel.post(storage.AdoptPin(pin=number))
+    if not isinstance((yield from pin_channel.receive(session.decoders[0])), Done):
         raise Broken(link.address, "it has restarted")
-    link.keeper = None if keeper.inherited else keeper
-    return Pin(link, keeper, number)
+    link.pin_channel = None if pin_channel.inherited else pin_channel
+    return Pin(link, pin_channel, number)
 
 
-def _unpin(keeper: Channel, number: int) -> None:
-    if not keeper.inherited:
-        keeper.post(storage.Unpin(pin=number))
+def _unpin(pin_channel: Channel, number: int) -> None:
+    if not pin_channel.inherited:
+        pin_channel.post(storage.Unpin(pin=number))
 
 
 def _share_with_child() -> None:
-    """The child has the mappings too. So these pins now last until every process has closed their keeper."""
+    """The child has the mappings too. So these pins now last until every process has closed their channel."""
     for pin in list(_pins):
-        pin.keeper.inherited = True
-        if (link := pin.link()) is not None and link.keeper is pin.keeper:
-            link.keeper = None
+        pin.channel.inherited = True
+        if (link := pin.link()) is not None and link.pin_channel is pin.channel:
+            link.pin_channel = None
 
 
 os.register_at_fork(before=_share_with_child)

@@ -90,31 +90,31 @@ def row_tags(tags: TagsArgument, count: int, columns: Columns, settings: Partiti
         encoded = [{} if each is None else codec.encode_tags(each) for each in listed(tags, "tags")]
         if len(encoded) != count:
             raise InvalidArgument(f"{len(encoded)} sets of tags were given for {count} rows")
-    return mirrored(encoded, count, columns, settings)
+    return with_uniform_tag(encoded, count, columns, settings)
 
 
-def mirrored(
+def with_uniform_tag(
     encoded: list[Tags] | None, count: int, columns: Columns, settings: PartitionSettings | None
 ) -> list[Tags] | None:
-    """The ledger sees no values, so the field that its filter judges is mirrored in a tag."""
-    judged = settings.drop_uniform if settings else None
-    if judged is not None and columns is not None and judged in columns.keys():  # noqa: SIM118 (a TensorDict's `in` differs)
+    """The ledger sees no values. So if `drop_uniform` names a field, the writer sends each row's sum as a tag."""
+    compared = settings.drop_uniform if settings else None
+    if compared is not None and columns is not None and compared in columns.keys():  # noqa: SIM118 (a TensorDict's `in` differs)
         try:
-            sums = codec.row_sums(columns[judged])
+            sums = codec.row_sums(columns[compared])
         except InvalidArgument as error:
-            raise type(error)(f"drop_uniform judges field `{judged}`, but {error}") from None
-        encoded = [{judged: total, **each} for total, each in zip(sums, encoded or [{}] * count)]
-    elif judged is not None and not any(judged in each for each in encoded or ()):
+            raise type(error)(f"drop_uniform judges field `{compared}`, but {error}") from None
+        encoded = [{compared: total, **each} for total, each in zip(sums, encoded or [{}] * count)]
+    elif compared is not None and not any(compared in each for each in encoded or ()):
         written = (*(() if columns is None else columns.keys()), *(encoded[0] if encoded else ()))
-        _warn_if_misspelt(judged, tuple(name for name in written if isinstance(name, str)))
+        _warn_if_misspelt(compared, tuple(name for name in written if isinstance(name, str)))
     return encoded
 
 
 @lru_cache(256)  # so that each is logged once
-def _warn_if_misspelt(judged: str, written: tuple[str, ...]) -> None:
+def _warn_if_misspelt(compared: str, written: tuple[str, ...]) -> None:
     """Not an error, since a later stage may yet write that very name."""
-    if near := get_close_matches(judged, written, n=1, cutoff=0.8):
-        log.warning("drop_uniform judges `%s`, and will not see `%s`, which was just written", judged, near[0])
+    if near := get_close_matches(compared, written, n=1, cutoff=0.8):
+        log.warning("drop_uniform judges `%s`, and will not see `%s`, which was just written", compared, near[0])
 
 
 def new_rows(rows: Rows, settings: PartitionSettings | None, repeat: int = 1) -> tuple[NewRows, Values | None]:

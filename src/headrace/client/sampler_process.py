@@ -1,4 +1,4 @@
-"""The process that runs one user's sampler: it asks the ledger for questions, and answers them in turn."""
+"""The process that runs one user's sampler: it gets requests from the ledger, and answers them in turn."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ from headrace.service.parent import Parent
 from headrace.settings import MAX_ROWS_PER_CALL
 
 
-def _choose(sampler: Any, question: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
+def _choose(sampler: Any, request: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
     """The rows to lease, and a result for the caller."""
 
     def describe(partition: str, rows: Sequence[int]) -> Table:
         return run(lowlevel.describe_rows(session, partition, [*rows]))
 
-    if hasattr(sampler, "_answer_question"):  # an adapter for another system's samplers
-        chosen, result = sampler._answer_question(question, session)
+    if hasattr(sampler, "_answer_request"):  # an adapter for another system's samplers
+        chosen, result = sampler._answer_request(request, session)
     else:
-        args = msgspec.msgpack.decode(question.args) if question.args else {}
-        chosen, result = sampler.sample(Candidates(question, describe), question.batch_size, **args), b""
+        args = msgspec.msgpack.decode(request.args) if request.args else {}
+        chosen, result = sampler.sample(Candidates(request, describe), request.batch_size, **args), b""
     try:
         rows = [operator.index(row) for row in (() if chosen is None else chosen)]
         frame(rows)
@@ -62,10 +62,10 @@ def main() -> None:
     command = commands.NextSamplerRequest(sampler=name)
     with suppress(Unavailable):
         while True:
-            question = run(session.call(command, SamplerRequest))
-            command = commands.NextSamplerRequest(sampler=name, answers=question.id)
+            request = run(session.call(command, SamplerRequest))
+            command = commands.NextSamplerRequest(sampler=name, answers=request.id)
             try:
-                command.rows, command.result = _choose(sampler, question, session)
+                command.rows, command.result = _choose(sampler, request, session)
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 command.error = f"{type(error).__name__}: {error} (at {place.filename}:{place.lineno})"[:4000]

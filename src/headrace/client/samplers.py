@@ -16,11 +16,11 @@ from headrace.protocol.replies import SamplerRequest, Table
 class Candidates:
     """What a sampler's `sample(candidates, batch_size, **sampler_args)` chooses from. It returns some of `rows`."""
 
-    def __init__(self, question: SamplerRequest, describe: Callable[[str, Sequence[int]], Table]) -> None:
-        self.partition, self.task = question.partition or "", question.task
-        self.rows = question.rows
+    def __init__(self, request: SamplerRequest, describe: Callable[[str, Sequence[int]], Table]) -> None:
+        self.partition, self.task = request.partition or "", request.task
+        self.rows = request.rows
         """The ids of the ready rows, oldest first."""
-        self.final = question.final
+        self.final = request.final
         """Whether no other row can still become ready."""
         self._describe = describe
 

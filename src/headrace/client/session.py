@@ -1,4 +1,4 @@
-"""One process's standing with a service: its identity, its links, and retries that do nothing twice."""
+"""One process's session with a service: its id, its connections, and retries that never repeat a change."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from headrace.settings import split_address
 T = TypeVar("T")
 R = TypeVar("R", bound=Reply)
 
-GRACE_SECONDS = 2.0  # for the service's own answer to a timeout, which says more than we could
+GRACE_SECONDS = 2.0  # past a timeout, to let the service answer: its error says what the call waited for
 MAX_RECONNECT_SECONDS = 600.0  # the ledger forgets a lost client's outcomes some time after this
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -84,12 +84,12 @@ class Session:
         self.credentials = Credentials(options.secret, options.transport == "tcp", options.service)
         self.closed = False
         self.on_close: list[Callable[[], None]] = []
-        self._store_was_found = options.service is not None  # a client's copies fail over, as it does itself
+        self._store_was_found = options.service is not None  # a pickled client may fail over to another store
         self._begin()
         _sessions.add(self)
 
     def _begin(self) -> None:
-        """Also after a fork, where the child is a new client of the same service."""
+        """Also runs after a fork, which makes the child a new client of the same service."""
         self.id = secrets.randbits(62) + 1
         self._worker = worker_name()
         self.ledger = Link(self.options.address, self.credentials, self._hello("caller"))
@@ -99,7 +99,7 @@ class Session:
         self.background = Background()
         self._links: dict[int, Link] = {}
         self._targets: list[int] = []
-        self._edition = self._newest_edition = -1
+        self._stores_version = self._newest_stores_version = -1
         self._anchor: Channel | None = None
         self._anchoring = threading.Lock()
         self._abandoned: list[commands.Abandon] = []
@@ -128,11 +128,11 @@ class Session:
 
     def open(self) -> Operation[None]:
         try:
-            yield from self._anchor_anew()
+            yield from self._connect_anchor()
         except Broken as broken:
             raise Unavailable(f"cannot reach a Headrace service at {broken}") from None
 
-    def _anchor_anew(self, deadline: float = math.inf) -> Operation[None]:
+    def _connect_anchor(self, deadline: float = math.inf) -> Operation[None]:
         if not self._anchoring.acquire(blocking=False):
             raise _Busy(self.options.address, "it does not answer")
         try:
@@ -142,7 +142,7 @@ class Session:
                 channel.close()
                 self._require_open()
                 raise InvalidArgument(f"{self.options.address} is a store; connect to the service that it joined")
-            old, self._anchor, self._edition = self._anchor, channel, -1
+            old, self._anchor, self._stores_version = self._anchor, channel, -1
             if old is not None:
                 old.hang_up()
             self.ledger.drop_idle()
@@ -155,14 +155,14 @@ class Session:
             self._anchoring.release()
 
     def _keep_anchored(self) -> None:
-        """Comes back to a restarted service while the caller computes, so that its leases survive."""
+        """Reconnects to a restarted service while the caller computes, so that its leases survive."""
         delay = 0.0
         while not self.closed and (anchor := self._anchor) is not None:
             with suppress(OSError, ValueError):
                 run(_until_readable(anchor, delay))
             if self._anchor is anchor and not self.closed:
                 try:
-                    run(self._anchor_anew())
+                    run(self._connect_anchor())
                     delay = 0.0
                 except Broken:
                     delay = min(2 * delay + 0.01, self.welcome.host_timeout / 8, 1.0)
@@ -198,7 +198,7 @@ class Session:
                 began = math.inf
                 try:
                     if not anchored:
-                        yield from self._anchor_anew(ticket.deadline + GRACE_SECONDS)
+                        yield from self._connect_anchor(ticket.deadline + GRACE_SECONDS)
                     began = time.monotonic()
                     return (yield from step(ticket))
                 except _Busy:
@@ -206,14 +206,14 @@ class Session:
                     yield Ready(None, False, 0.005)
                     anchored = self._anchor is not anchor
                 except Broken as broken:
-                    if self._is_of_ledger(broken) and time.monotonic() - began > 1.0:
+                    if self._is_ledger_outage(broken) and time.monotonic() - began > 1.0:
                         ticket.outage = None  # it was back meanwhile, so this is a new outage
                     yield from self._back_off(ticket, broken)
-                    anchored = not self._is_of_ledger(broken)
+                    anchored = not self._is_ledger_outage(broken)
         finally:
             self._free_slots.append(slot)
 
-    def _is_of_ledger(self, broken: Broken) -> bool:
+    def _is_ledger_outage(self, broken: Broken) -> bool:
         return broken.address == self.options.address and not isinstance(broken, Missed)
 
     def _require_open(self) -> None:
@@ -221,23 +221,23 @@ class Session:
             raise Unavailable("this client is closed")
 
     def _back_off(self, ticket: Ticket, broken: Broken) -> Operation[None]:
-        """Waits before another try, or raises if there is no sense in one."""
+        """Waits before a retry, or raises if a retry cannot help."""
         self._require_open()
-        now, of_ledger = time.monotonic(), self._is_of_ledger(broken)
-        before, ticket.outage = ticket.outage, "ledger" if of_ledger else "store"
+        now, is_ledger = time.monotonic(), self._is_ledger_outage(broken)
+        before, ticket.outage = ticket.outage, "ledger" if is_ledger else "store"
         if not (again := before == ticket.outage):
             ticket.failing_since = now
         ticket.failures += 1
-        self._edition = -1
+        self._stores_version = -1
         for link in self._links.values():
             if link.address == broken.address:
                 link.drop_idle()
-        what = f"the service at {broken}" if of_ledger else f"the store at {broken}"
-        if of_ledger and not self.welcome.durable:
+        what = f"the service at {broken}" if is_ledger else f"the store at {broken}"
+        if is_ledger and not self.welcome.durable:
             if again and now <= ticket.deadline + GRACE_SECONDS:
                 hint = "; with state_dir, it could be restarted and clients would wait" if self.welcome.service else ""
                 raise Unavailable(f"lost {what}{hint}")
-        elif now - ticket.failing_since > (self.options.reconnect_timeout if of_ledger else self._store_patience):
+        elif now - ticket.failing_since > (self.options.reconnect_timeout if is_ledger else self._store_timeout):
             raise Unavailable(f"lost {what}, and it did not come back in {now - ticket.failing_since:.0f} s")
         if now > ticket.deadline + GRACE_SECONDS:
             raise Timeout(f"timed out waiting for {what}")
@@ -245,7 +245,7 @@ class Session:
             yield Ready(None, False, min(0.005 * 2 ** min(ticket.failures, 10), 0.5))
 
     @property
-    def _store_patience(self) -> float:
+    def _store_timeout(self) -> float:
         return 2 * self.welcome.host_timeout + GRACE_SECONDS  # by then the ledger has given it up, or we are cut off
 
     def exchange(
@@ -263,8 +263,8 @@ class Session:
                 command.timeout = ticket.remaining()
         yield from channel.send(command, ticket.slot, ticket.call, payload)
         reply = yield from channel.receive(self.decoders[numpy])
-        if channel.edition:
-            self._newest_edition = channel.edition
+        if channel.store_list_version:
+            self._newest_stores_version = channel.store_list_version
         return reply
 
     def ask(self, link: Link, ticket: Ticket, command: Any) -> Operation[Reply]:
@@ -284,11 +284,11 @@ class Session:
 
     # Stores
 
-    def know_stores(self, ticket: Ticket) -> Operation[None]:
-        if self._edition == self._newest_edition >= 0:
+    def _refresh_stores(self, ticket: Ticket) -> Operation[None]:
+        if self._stores_version == self._newest_stores_version >= 0:
             return
         listed = expect((yield from self.ask(self.ledger, ticket, commands.Stores())), StoreList).stores
-        edition, links = self._newest_edition, {}
+        version, links = self._newest_stores_version, {}
         for store in listed:
             link = self.ledger if store.id == self.welcome.store else self._links.get(store.id)
             if link is None or link.address not in (store.address, self.options.address):
@@ -308,11 +308,11 @@ class Session:
                     chosen.append(store)
         first = up.index(chosen[0]) if chosen else self.id % (len(up) or 1)
         self._targets = [store.id for store in (up[first:] + up[:first])[: self.welcome.replicas]]
-        self.stores, self._links, self._edition = {store.id: store for store in listed}, links, edition
+        self.stores, self._links, self._stores_version = {store.id: store for store in listed}, links, version
 
     def targets(self, ticket: Ticket) -> Operation[list[int]]:
         """Where this client writes: its own host's store if there is one, then the next ones for replicas."""
-        yield from self.know_stores(ticket)
+        yield from self._refresh_stores(ticket)
         if not self._targets:
             raise Missed("any host", "none is up")
         return self._targets
@@ -371,10 +371,10 @@ def expect(reply: Reply, expected: type[R]) -> R:
     raise reply.error() if isinstance(reply, Failed) else Unavailable(f"unexpected reply: {type(reply).__name__}")
 
 
-def _begin_anew_in_child() -> None:
+def _reset_in_child() -> None:
     for session in list(_sessions):
         session.on_close = []  # a private service stays the parent's
         session._begin()
 
 
-os.register_at_fork(after_in_child=_begin_anew_in_child)
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -33,7 +33,7 @@ class StreamOperations(Generic[B]):
         if self._session != self._request.handle.session.id:
             self._batch = None  # after a fork, it is the parent's to finish
         if self._batch is not None:
-            yield from self._batch._move_on()  # if that fails, the batch stays for another try or for `close`
+            yield from self._batch._auto_commit()  # if that fails, the batch stays for another try or for `close`
             self._batch = None
         if not self._over:
             self._batch = yield from take(self._request.copy(), self._kind)
@@ -48,7 +48,7 @@ class StreamOperations(Generic[B]):
         # After a fork the batch is the parent's; and without a service, there is no lease to release.
         if batch is not None and self._session == self._request.handle.session.id:
             with suppress(Unavailable):
-                yield from batch._give_back(batch._left_to_stream(), failed=isinstance(error, Exception))
+                yield from batch._release_rows(batch._left_to_stream(), failed=isinstance(error, Exception))
 
 
 class Stream(StreamOperations[Batch]):

@@ -17,7 +17,7 @@ NAMESPACE = "headrace"  # not the job's own, so that any job of the Ray cluster 
 DEFAULT_NAME = "headrace"
 START_SECONDS = 600.0
 STOP_SECONDS = 60.0
-_HOME_KEY = b"headrace:ledger_node"
+_LEDGER_NODE_KEY = b"headrace:ledger_node"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Cluster:
         if actor is not None and (ray := running_ray()) is not None:
             with suppress(ray.exceptions.RayError):
                 ray.get(actor.stop.remote(), timeout=STOP_SECONDS)
-                note_home(self._name, None)
+                record_ledger_node(self._name, None)
             with suppress(ray.exceptions.RayError):  # the handle may be of an earlier Ray session
                 ray.kill(actor)
 
@@ -92,7 +92,7 @@ def check_name(name: str) -> None:
         raise InvalidArgument(f"name must be a string that is not empty, not {name!r}")
 
 
-def ask(ray: Any, name: str, actor: Any) -> Endpoint | Error | None:
+def get_endpoint(ray: Any, name: str, actor: Any) -> Endpoint | Error | None:
     try:
         answer: Endpoint | Error | None = ray.get(actor.endpoint.remote(), timeout=START_SECONDS)
     except ray.exceptions.GetTimeoutError:
@@ -107,7 +107,7 @@ def find(name: str = DEFAULT_NAME) -> Cluster | None:
         return _known.get(name) if _forked_from_ray else None
     try:
         actor = ray.get_actor(name, namespace=NAMESPACE)
-        answer = ask(ray, name, actor)
+        answer = get_endpoint(ray, name, actor)
     except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
         return None
     if isinstance(answer, Error):
@@ -117,12 +117,12 @@ def find(name: str = DEFAULT_NAME) -> Cluster | None:
 
 def find_default() -> Cluster | None:
     found = find()
-    if found is None and _forked_from_ray:  # a private service in its place would swallow rows unnoticed
+    if found is None and _forked_from_ray:  # a private service in its place would take rows that nobody reads
         raise Unavailable(
             "a forked process cannot ask Ray for the service: connect before forking, or pass the address"
         )
     if found is None and (ray := running_ray()) is not None:
-        if _went_with_its_node(ray):
+        if _ledger_node_died(ray):
             raise Unavailable(
                 "this Ray cluster's service was lost with its ledger's node; call headrace.cluster.start()"
             )
@@ -131,18 +131,18 @@ def find_default() -> Cluster | None:
     return found
 
 
-def note_home(name: str, node: str | None) -> None:
-    """Ray forgets a named actor whose node has gone, which would look as if no service had been started."""
+def record_ledger_node(name: str, node: str | None) -> None:
+    """Ray forgets a named actor when its node dies. With this record, `find_default` can still report the loss."""
     from ray.experimental import internal_kv
 
     if name == DEFAULT_NAME:
-        internal_kv._internal_kv_put(_HOME_KEY, (node or "").encode())
+        internal_kv._internal_kv_put(_LEDGER_NODE_KEY, (node or "").encode())
 
 
-def _went_with_its_node(ray: Any) -> bool:
+def _ledger_node_died(ray: Any) -> bool:
     from ray.experimental import internal_kv
 
-    node = (internal_kv._internal_kv_get(_HOME_KEY) or b"").decode()
+    node = (internal_kv._internal_kv_get(_LEDGER_NODE_KEY) or b"").decode()
     return bool(node) and not any(each["NodeID"] == node and each["Alive"] for each in ray.nodes())
 
 

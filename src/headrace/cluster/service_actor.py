@@ -32,7 +32,7 @@ def _restarted() -> bool:
 class ServiceActor:
     def __init__(self, name: str, plan: Plan) -> None:
         self._name, self._plan = name, plan
-        self._again = _restarted()
+        self._is_restart = _restarted()
         self._lock = threading.Lock()
         self._supervisor: Any = None
         self._stopped = False
@@ -48,7 +48,7 @@ class ServiceActor:
         supervisor = (
             on_node(LedgerSupervisor, context.get_node_id())
             .options(name=self._name, namespace=SUPERVISORS, get_if_exists=True, lifetime="detached")
-            .remote(self._plan, context.current_actor, self._again)
+            .remote(self._plan, context.current_actor, self._is_restart)
         )
         if ray.get(supervisor.starter.remote()) != self._plan.starter:
             _end(supervisor)  # what is left of an earlier service, which may hold our port or state folder
@@ -65,7 +65,7 @@ class ServiceActor:
                 try:
                     self._supervisor = self._supervisor or self._find_or_start_supervisor()
                     if self._supervisor is not None:
-                        self._again = True
+                        self._is_restart = True
                         return ray.get(self._supervisor.endpoint.remote())  # type: ignore[no-any-return]
                 except (RayActorError, ValueError) as error:  # it has died, or Ray has yet to free its name
                     self._supervisor, problem = None, error

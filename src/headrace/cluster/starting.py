@@ -7,11 +7,19 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.cluster.finding import DEFAULT_NAME, NAMESPACE, Cluster, ask, check_name, note_home, running_ray
+from headrace.cluster.finding import (
+    DEFAULT_NAME,
+    NAMESPACE,
+    Cluster,
+    check_name,
+    get_endpoint,
+    record_ledger_node,
+    running_ray,
+)
 from headrace.errors import Error, InvalidArgument, InvalidType, Unavailable
 from headrace.settings import SECRET_VARIABLE, parse_settings
 
-ATTEMPTS = 10  # each is lost only to another starter's death, or to the remains of an earlier service
+ATTEMPTS = 10  # one fails only if another starter dies, or if an earlier service has not ended yet
 
 
 def start(
@@ -45,13 +53,13 @@ def start(
     for _ in range(ATTEMPTS):
         try:
             actor = named.remote(name, plan)
-            answer = ask(ray, name, actor)
+            answer = get_endpoint(ray, name, actor)
         except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             problem = error
             continue
         if answer is not None and not isinstance(answer, Error):
             if created := answer.starter == plan.starter:
-                note_home(name, node)
+                record_ledger_node(name, node)
             return Cluster(name, actor, answer, created)
         ray.kill(actor)
         if answer is not None and not isinstance(answer, Ended):
@@ -60,7 +68,7 @@ def start(
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    """With what depends on the caller's folder and environment settled, since the actors have their own."""
+    """Resolves relative paths and the secret here, because the actors have another folder and environment."""
     for name in ("join", "store", "node"):
         if name in settings:
             raise InvalidArgument(f"`{name}` is not a setting on Ray, where the stores are placed for you")

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace.client.launch import Service, serve
 from headrace.cluster.finding import STOP_SECONDS, Endpoint
-from headrace.cluster.keeping import Keeper
+from headrace.cluster.restarts import Restarter
 from headrace.errors import Error, InvalidArgument, SamplerError, Unavailable
 from headrace.settings import join_address, split_address
 
@@ -58,7 +58,7 @@ def _own_ip() -> str:
 
 
 def store_folder(state_dir: Path, node: str, live: Collection[str]) -> Path:
-    """The node's own. Ray never reuses a node's id, so a new node takes over the folder of one that has gone."""
+    """This node's folder. Ray never reuses a node's id, so a new node takes over the folder of a dead one."""
     own = state_dir / f"store-{node}"
     for other in sorted(file.parent for file in state_dir.glob("store-*/identity.json")):
         if not own.exists() and other.name.removeprefix("store-") not in live:
@@ -68,14 +68,14 @@ def store_folder(state_dir: Path, node: str, live: Collection[str]) -> Path:
 
 
 class StoreSupervisor:
-    def __init__(self, plan: Plan, ledger: Endpoint, insist: bool) -> None:
+    def __init__(self, plan: Plan, ledger: Endpoint, retry_start: bool) -> None:
         self._node, self._ip = ray.get_runtime_context().get_node_id(), _own_ip()
         self._settings = {name: value for name, value in plan.settings.items() if name not in _LEDGER_ONLY}
         self._settings |= {"join": ledger.address, "secret": ledger.secret, "node": self._node}
-        self._keeper: Keeper | None = None
+        self._restarter: Restarter | None = None
         self._problem: Error | None = None
         try:
-            self._keeper = Keeper("store", self._launch, restart=True, insist=insist)
+            self._restarter = Restarter("store", self._launch, restart=True, retry_start=retry_start)
         except Error as error:
             self._problem = error
 
@@ -93,38 +93,38 @@ class StoreSupervisor:
         threading.Event().wait()
 
     def stop(self) -> None:
-        if self._keeper is not None:
-            self._keeper.stop()
+        if self._restarter is not None:
+            self._restarter.stop()
 
 
 class LedgerSupervisor:
-    """Owns the stores' actors, so that none outlives it. `again` says that it replaces one that has died."""
+    """Owns the stores' actors, so that none outlives it. `is_restart`: it replaces a supervisor that died."""
 
-    def __init__(self, plan: Plan, service_actor: Any, again: bool) -> None:
+    def __init__(self, plan: Plan, service_actor: Any, is_restart: bool) -> None:
         self._plan = plan
         self._stores: dict[str, Any] = {}
-        self._lives: dict[str, Any] = {}  # for each node, a call of its actor's `live`
+        self._probes: dict[str, Any] = {}  # by node: a call of `live`, which ends when that actor dies
         self._placing = threading.Lock()
-        self._keeper: Keeper | None = None
+        self._restarter: Restarter | None = None
         self._problem: Error | None = None
         self._endpoint: Endpoint | None = None
         self._stopped = False
-        threading.Thread(target=self._end_with, args=(service_actor,), daemon=True).start()
+        threading.Thread(target=self._exit_after, args=(service_actor,), daemon=True).start()
         durable = "state_dir" in plan.settings
-        if again and not durable:
+        if is_restart and not durable:
             return
         try:
-            if plan.node_resource is not None and not self._wanted():
+            if plan.node_resource is not None and not self._store_nodes():
                 raise InvalidArgument(f"no node of this Ray cluster has the resource `{plan.node_resource}`")
-            self._keeper = Keeper("ledger", self._launch, restart=durable, insist=again)
-            self._place(insist=again)
+            self._restarter = Restarter("ledger", self._launch, restart=durable, retry_start=is_restart)
+            self._place(retry_start=is_restart)
         except Error as error:
             self._problem = error
             self._stop_processes()
         else:
-            threading.Thread(target=self._follow_nodes, args=(self._keeper,), daemon=True).start()
+            threading.Thread(target=self._follow_nodes, args=(self._restarter,), daemon=True).start()
 
-    def _end_with(self, service_actor: Any) -> None:
+    def _exit_after(self, service_actor: Any) -> None:
         with suppress(ray.exceptions.ActorDiedError, ray.exceptions.ActorUnschedulableError):
             while True:
                 with suppress(ray.exceptions.ActorUnavailableError):
@@ -156,31 +156,35 @@ class LedgerSupervisor:
         self._endpoint = Endpoint(service.address, service.secret, metrics, self._plan.starter)
         return service
 
-    def _wanted(self) -> list[str]:
+    def _store_nodes(self) -> list[str]:
         needed = self._plan.node_resource
         return [node for node, resources in _live_nodes().items() if needed is None or resources.get(needed)]
 
-    def _place(self, insist: bool) -> None:
+    def _place(self, retry_start: bool) -> None:
         with self._placing:
             if self._endpoint is None or self._stopped:
                 return
-            wanted, lives = self._wanted(), [self._lives[node] for node in self._stores]
-            dead = set(ray.wait(lives, num_returns=len(lives), timeout=0)[0])
-            kept = [node for node in wanted if node in self._stores and self._lives[node] not in dead]
-            self._stores, self._lives = ({node: known[node] for node in kept} for known in (self._stores, self._lives))
+            wanted, probes = self._store_nodes(), [self._probes[node] for node in self._stores]
+            dead = set(ray.wait(probes, num_returns=len(probes), timeout=0)[0])
+            kept = [node for node in wanted if node in self._stores and self._probes[node] not in dead]
+            self._stores, self._probes = (
+                {node: known[node] for node in kept} for known in (self._stores, self._probes)
+            )
             new = [node for node in wanted if node not in self._stores]
             for node in new:
-                store = on_node(StoreSupervisor, node, max_concurrency=2).remote(self._plan, self._endpoint, insist)
-                self._stores[node], self._lives[node] = store, store.live.remote()
-        for call in [] if insist else [self._stores[node].problem.remote() for node in new]:
+                store = on_node(StoreSupervisor, node, max_concurrency=2).remote(
+                    self._plan, self._endpoint, retry_start
+                )
+                self._stores[node], self._probes[node] = store, store.live.remote()
+        for call in [] if retry_start else [self._stores[node].problem.remote() for node in new]:
             with suppress(ray.exceptions.RayError):  # the node has gone meanwhile
                 if (problem := ray.get(call)) is not None:
                     raise problem
 
-    def _follow_nodes(self, keeper: Keeper) -> None:
-        while not keeper.ended.wait(2 * CHECK_SECONDS):
+    def _follow_nodes(self, restarter: Restarter) -> None:
+        while not restarter.ended.wait(2 * CHECK_SECONDS):
             try:
-                self._place(insist=True)
+                self._place(retry_start=True)
             except Exception as error:  # Ray's own control plane may be restarting
                 log.warning("cannot look for new Ray nodes: %r", error)
         self._stop_processes()
@@ -190,7 +194,7 @@ class LedgerSupervisor:
             return None
         if self._problem is not None:
             return self._problem
-        if self._keeper is None or self._keeper.ended.is_set():
+        if self._restarter is None or self._restarter.ended.is_set():
             return Ended("its ledger died, and it had no state_dir; call headrace.cluster.start() for a new one")
         return self._endpoint or Unavailable("its ledger cannot be restarted yet; the actor's log says why")
 
@@ -199,8 +203,8 @@ class LedgerSupervisor:
         self._stop_processes()
 
     def _stop_processes(self) -> None:
-        if self._keeper is not None:
-            self._keeper.stop()  # first, or it would count the stores' rows as lost
+        if self._restarter is not None:
+            self._restarter.stop()  # the ledger stops first, or it would count the stores' rows as lost
         self._stop_stores()
 
     def _stop_stores(self) -> None:

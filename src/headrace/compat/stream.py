@@ -91,7 +91,7 @@ class _Receiver(_End):
     _given: Batch | None = None
 
     def _take(self, count: int | None, *, poll: bool, timeout: float | None = None) -> Batch | None:
-        """A wait outlasts other pullers' messages, should they die. A poll cannot, so that ranks all see the end."""
+        """A wait goes on while other pullers hold messages, as they may die. A poll ends, so all ranks see the end."""
         request = take_request(self._partition, _TASK, [_FIELD], count, min_size=1, timeout=timeout)
         return run(lowlevel.take(request, wait=not poll, wait_for_leases=not poll, survive_clear=True))
 
@@ -167,10 +167,10 @@ class PullerStreamDataset(_Receiver):
             try:
                 samples += members if self._decode is None else map(self._decode, members)
             except BaseException as error:
-                # The culprit stays leased until `close`: it is not lost, and it does not block the others.
-                culprits = [position] if isinstance(error, Exception) else []
-                self._undecoded.append(batch.select(culprits))
-                batch.select([other for other in range(len(batch)) if other not in culprits]).release()
+                # The bad message stays leased until `close`: it is not lost, and it does not block the others.
+                bad = [position] if isinstance(error, Exception) else []
+                self._undecoded.append(batch.select(bad))
+                batch.select([other for other in range(len(batch)) if other not in bad]).release()
                 raise
         self._given = batch
         return samples

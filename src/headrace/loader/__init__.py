@@ -1,4 +1,4 @@
-"""The PyTorch face of `stream`. Leases stay with the process that runs the loop; workers only read and collate."""
+"""`stream` for PyTorch. Leases stay with the process that runs the loop; workers only read and collate."""
 
 from headrace.loader.dataset import StreamingDataLoader, StreamingDataset
 

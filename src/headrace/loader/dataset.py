@@ -84,7 +84,7 @@ class StreamingDataset(IterableDataset[Batch]):
     def reset(self) -> None:
         """Starts another pass over the partition, for every worker of this task."""
         for feed in list(self._feeds):
-            feed.put_down()
+            feed.release_current()
         self._partition.reset(self._request.command.task)
         self.step(self._partition)
 

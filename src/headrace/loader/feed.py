@@ -20,7 +20,7 @@ from headrace.loader.taker import Taken, Taker
 class Feed:
     def __init__(self, request: TakeRequest, preparer: Preparer, depth: int, endless: bool) -> None:
         self._preparer, self._endless = preparer, endless
-        self._depth = depth if _may_take_ahead(request) else 0
+        self._depth = depth if _may_prefetch(request) else 0
         self._lock = threading.RLock()  # never held while waiting for rows, so other threads can step or close
         self._current: Batch | None = None
         self._items: deque[Item] = deque()  # the rest of the current batch's micro-batches
@@ -41,7 +41,7 @@ class Feed:
     def _next(self) -> Any:
         with self._lock:
             if self._current is not None:
-                run(self._current._move_on())
+                run(self._current._auto_commit())
                 self._current = None
         while True:
             with self._lock:
@@ -62,7 +62,7 @@ class Feed:
 
     def _accept(self, taken: Taken) -> None:
         self._current = taken.batch  # so that an error gives it back
-        if self._depth and _has_gone_off(taken):
+        if self._depth and _is_outdated(taken):
             # The ledger then judges these rows as it would have without prefetching.
             self._taker.stop()
             _give_back(taken.batch)
@@ -90,23 +90,23 @@ class Feed:
         with self._lock:
             self._closed = True
             self._rewind()
-            self.put_down(failed)
+            self.release_current(failed)
 
-    def put_down(self, failed: bool = False) -> None:
+    def release_current(self, failed: bool = False) -> None:
         """Gives back what is unfinished of the item in the loop's hands."""
         with self._lock:
             current, self._current = self._current, None
             _give_back(current, failed)
 
 
-def _may_take_ahead(request: TakeRequest) -> bool:
-    """Not if waiting in the queue could cost rows that a later take would have saved."""
+def _may_prefetch(request: TakeRequest) -> bool:
+    """No if a batch could time out or go stale in the queue, and so lose rows that a later take would have kept."""
     take = request.command
     bounded = take.max_staleness is not None
     return take.lease_timeout is None and not (bounded and (take.ranks is not None or take.on_stale == "wait"))
 
 
-def _has_gone_off(taken: Taken) -> bool:
+def _is_outdated(taken: Taken) -> bool:
     """Whether, since the batch was taken, its partition was cleared or its rows have aged past the bound."""
     batch, take, session = taken.batch, taken.request.command, taken.request.handle.session
     if not run(lowlevel.is_readable(batch)):
@@ -128,4 +128,4 @@ def _was_lost(taken: Taken) -> bool:
 def _give_back(batch: Batch | None, failed: bool = False) -> None:
     if batch is not None:
         with suppress(Unavailable):  # without a service, there is no lease
-            run(batch._give_back(batch._left_to_stream(), failed))
+            run(batch._release_rows(batch._left_to_stream(), failed))

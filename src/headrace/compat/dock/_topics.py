@@ -72,7 +72,9 @@ class TopicClient:
         record = self._registry.settled(_name(topic))
         return self._open(record.spec, record.groups)
 
-    def _steadily(self, topic: str, read: Callable[[Table], T], undo: Callable[[Table, T], None] | None = None) -> T:
+    def _read_consistently(
+        self, topic: str, read: Callable[[Table], T], undo: Callable[[Table, T], None] | None = None
+    ) -> T:
         """Reads a table, and does so again if a step has ended meanwhile."""
         while True:
             record = self._registry.settled(_name(topic))
@@ -251,7 +253,7 @@ class TopicClient:
             if get_n_samples and count % group and not (isinstance(table, PartialTable) and consumer == ROLLOUT):
                 raise InvalidArgument(f"experience_count={count} is not a multiple of the group size, {group}")
             table.acknowledge([consumer])
-            found = self._steadily(
+            found = self._read_consistently(
                 topic, lambda t: t.sampled(read, count, get_n_samples, use_batch_seqlen_balance), Table.undo
             )
         if not found.rows:
@@ -275,7 +277,7 @@ class TopicClient:
             table.acknowledge([read.consumer])
             return table.named(read, rows, timeout and max(0.0, began + timeout - time.monotonic()))
 
-        return self._steadily(topic, wait_and_read, Table.undo)
+        return self._read_consistently(topic, wait_and_read, Table.undo)
 
     def prefetch_request_index(self, experience_num: int, topic: str = DEFAULT) -> list[int] | None:
         """Reserves the next rows: fewer near the end, and None once the table is full."""
@@ -293,24 +295,26 @@ class TopicClient:
             table.acknowledge(table.declared("consumer", [consumer]))
             return table.all_consumed(consumer)
 
-        return self._steadily(topic, ask)
+        return self._read_consistently(topic, ask)
 
     def all_updated(self, column: str, topic: str = DEFAULT) -> bool:
-        return self._steadily(topic, lambda table: table.written(*table.declared("column", [column])) == table.size)
+        return self._read_consistently(
+            topic, lambda table: table.written(*table.declared("column", [column])) == table.size
+        )
 
     def get_incomplete_response_num(self, topic: str = DEFAULT) -> int:
         self._table(topic).declared("column", [PROMPTS, RESPONSES])
-        return self._steadily(topic, lambda table: table.written(PROMPTS) - table.written(RESPONSES))
+        return self._read_consistently(topic, lambda table: table.written(PROMPTS) - table.written(RESPONSES))
 
     def get_partial_rollout_stop_signal(self, require_max_age_all_finished: bool = True, topic: str = DEFAULT) -> bool:
         """Whether a step's groups are complete, and by default the rows in their last round too."""
         self._table(topic).declared("consumer", [ROLLOUT])
-        return self._steadily(topic, lambda table: table.may_update(require_max_age_all_finished))
+        return self._read_consistently(topic, lambda table: table.may_update(require_max_age_all_finished))
 
     def get_response_versions(self, indexes: Any, topic: str = DEFAULT) -> list[list[int]]:
         """Under partial rollout: for each token of these responses, how many steps had ended when it was generated."""
         indexes = whole_numbers(indexes)
-        return self._steadily(topic, lambda table: _partial(table).versions(table.rows_at(indexes)))
+        return self._read_consistently(topic, lambda table: _partial(table).versions(table.rows_at(indexes)))
 
     def refine_topic_for_partial_rollout(self, topic: str = DEFAULT, *, consumer: str = TRAIN) -> int:
         """Ends a step: evicts the rows that were trained, and returns how many. Indexes change."""

@@ -14,30 +14,30 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def _name(face: Any, operation: Callable[..., Any], prefix: str) -> None:
+def _name(function: Any, operation: Callable[..., Any], prefix: str) -> None:
     """So that signatures show, and so that pickle finds a function under its public name."""
-    functools.update_wrapper(face, operation)
-    face.__name__ = prefix + operation.__name__.lstrip("_")
-    face.__qualname__ = operation.__qualname__.removesuffix(operation.__name__) + face.__name__
+    functools.update_wrapper(function, operation)
+    function.__name__ = prefix + operation.__name__.lstrip("_")
+    function.__qualname__ = operation.__qualname__.removesuffix(operation.__name__) + function.__name__
 
 
 def blocking(operation: Callable[P, Operation[T]]) -> Callable[P, T]:
-    def face(*args: P.args, **kwargs: P.kwargs) -> T:
+    def function(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return run(operation(*args, **kwargs))
         except Error as error:
             raise as_callers_expect(error) from error.__cause__
 
-    _name(face, operation, "")
-    return face
+    _name(function, operation, "")
+    return function
 
 
 def awaitable(operation: Callable[P, Operation[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    async def face(*args: P.args, **kwargs: P.kwargs) -> T:
+    async def function(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return await run_async(operation(*args, **kwargs))
         except Error as error:
             raise as_callers_expect(error) from error.__cause__
 
-    _name(face, operation, "async_")
-    return face
+    _name(function, operation, "async_")
+    return function

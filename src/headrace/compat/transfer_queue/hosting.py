@@ -29,9 +29,9 @@ class Choice(msgspec.Struct):
 class PartitionView:
     """The `partition` that a sampler is given. Rows that were cleared are left out of every answer."""
 
-    def __init__(self, question: SamplerRequest, session: Session) -> None:
-        self.partition_id, self._session = question.partition or "", session
-        self.final = question.final
+    def __init__(self, request: SamplerRequest, session: Session) -> None:
+        self.partition_id, self._session = request.partition or "", session
+        self.final = request.final
         """Whether the last insert was declared, and no other row can still become ready."""
 
     def _describe(self, rows: Sequence[int] | None) -> Table:
@@ -73,12 +73,12 @@ class Hosted:
         self._sampler = sampler
         self.sample = sampler.sample
 
-    def _answer_question(self, question: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
-        if question.partition is None:
-            hook, arguments = pickle.loads(question.args)
+    def _answer_request(self, request: SamplerRequest, session: Session) -> tuple[list[int], bytes]:
+        if request.partition is None:
+            hook, arguments = pickle.loads(request.args)
             return [], pickle.dumps(self._hook(hook, *arguments))
         try:
-            return self._choose(question, PartitionView(question, session))
+            return self._choose(request, PartitionView(request, session))
         except NotFound:
             return [], b""  # the partition was cleared while the sampler thought
 
@@ -87,17 +87,17 @@ class Hosted:
         method = getattr(self._sampler, name, None)
         return method and method(*arguments, **keywords)
 
-    def _choose(self, question: SamplerRequest, view: PartitionView) -> tuple[list[int], bytes]:
-        config, batch_size = pickle.loads(question.args), question.batch_size or 0
-        stream, by_tokens = (view.partition_id, question.task), "token_budget" in config
+    def _choose(self, request: SamplerRequest, view: PartitionView) -> tuple[list[int], bytes]:
+        config, batch_size = pickle.loads(request.args), request.batch_size or 0
+        stream, by_tokens = (view.partition_id, request.task), "token_budget" in config
         if by_tokens:
-            config["production_done"] = question.final
-        elif len(question.rows) < batch_size and not self._hook("has_cached_result", *stream, config):
+            config["production_done"] = request.final
+        elif len(request.rows) < batch_size and not self._hook("has_cached_result", *stream, config):
             return [], b""
-        sampled, consumed = self._sampler(list(question.rows), batch_size, **{**config, "partition": view})
-        choice, offered = Choice(list(map(operator.index, sampled))), set(question.rows)
+        sampled, consumed = self._sampler(list(request.rows), batch_size, **{**config, "partition": view})
+        choice, offered = Choice(list(map(operator.index, sampled))), set(request.rows)
         if not choice.rows:
-            reason = self._why_empty(question, view, config) if by_tokens else None
+            reason = self._why_empty(request, view, config) if by_tokens else None
             return [], msgspec.msgpack.encode(Choice(extra_info={reason: True})) if reason else b""
         window = config.get("rollout_mini_index")
         if window is not None and (count := self._hook("window_dispatched", *stream, window)) is not None:
@@ -106,12 +106,12 @@ class Hosted:
         fresh = [row for row in dict.fromkeys(map(operator.index, consumed)) if row in offered]
         return fresh, msgspec.msgpack.encode(choice)
 
-    def _why_empty(self, question: SamplerRequest, view: PartitionView, config: Mapping[str, Any]) -> str | None:
+    def _why_empty(self, request: SamplerRequest, view: PartitionView, config: Mapping[str, Any]) -> str | None:
         """None if rows may still come. It is decided with the answer, so that every pipeline stage hears the same."""
-        stream = view.partition_id, question.task
+        stream = view.partition_id, request.task
         if self._hook("is_dummy_round", *stream, config.get("dp_rank"), config.get("batch_index")):
             return "dummy_round"
-        ended = question.final and not question.rows
+        ended = request.final and not request.rows
         window = config.get("rollout_mini_index"), config.get("window_quota")
         if not ended and None not in window:
             progress = {"production_done": view.production_completed, "partition_drained": False}

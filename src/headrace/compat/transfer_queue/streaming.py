@@ -1,4 +1,4 @@
-"""The PyTorch face. Importing this module imports torch."""
+"""The PyTorch dataset and loader. Importing this module imports torch."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _why(client: TransferQueueClient, partition: str, task: str) -> Operation[st
         return f"{task} waits, but {error}"
 
 
-class _Notice:
+class _SharedValue:
     """The latest value that a process has posted for its workers, in memory that they share."""
 
     def __init__(self) -> None:
@@ -135,20 +135,20 @@ class StreamingDataset(IterableDataset[Any]):
         self._tq_client: TransferQueueClient | None = None
         self._has_met_partition = False
         self._steps = self._resets = 0
-        self._notice: _Notice | None = None
+        self._position: _SharedValue | None = None
 
-    def _share_moves(self) -> None:
+    def _share_position(self) -> None:
         """A persistent worker keeps its own copy of the dataset, which must hear of each `step` and `reset`."""
-        self._notice = self._notice or _Notice()
-        self._notice.share()
-        self._post_moves()
+        self._position = self._position or _SharedValue()
+        self._position.share()
+        self._post_position()
 
-    def _post_moves(self) -> None:
-        if self._notice is not None and get_worker_info() is None:
-            self._notice.post((self._steps, self._resets, self.partition_id))
+    def _post_position(self) -> None:
+        if self._position is not None and get_worker_info() is None:
+            self._position.post((self._steps, self._resets, self.partition_id))
 
-    def _follow_moves(self, notice: _Notice) -> None:
-        steps, resets, partition_id = notice.read()
+    def _follow_position(self, position: _SharedValue) -> None:
+        steps, resets, partition_id = position.read()
         if steps != self._steps:
             self.step(partition_id)
         elif resets != self._resets:
@@ -165,8 +165,8 @@ class StreamingDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         client, worker = self._connect(), get_worker_info()
-        if worker is not None and self._notice is not None:
-            self._follow_moves(self._notice)
+        if worker is not None and self._position is not None:
+            self._follow_position(self._position)
         if worker is not None and worker.id and client._rules.picks != "sequential":
             return  # a rank's batches are one numbered series, which its peers must see in the same order
         process = _cut if self.process_batch_fn is chunk_batch_fn else self.process_batch_fn
@@ -213,14 +213,14 @@ class StreamingDataset(IterableDataset[Any]):
         """Rewinds, to serve the buffer again."""
         self.batch_index = 0
         self._resets += 1
-        self._post_moves()
+        self._post_position()
 
     def step(self, partition_id: str) -> None:
         """Moves on to another partition."""
         self.buffer, self.batch_index, self.partition_id = [], 0, partition_id
         self._has_met_partition = False
         self._steps += 1
-        self._post_moves()
+        self._post_position()
 
 
 def _unchanged(item: Any) -> Any:
@@ -257,7 +257,7 @@ class StreamingDataLoader(DataLoader[Any]):
             pin_memory_device=pin_memory_device,
         )
         if persistent_workers and isinstance(dataset, StreamingDataset):
-            dataset._share_moves()
+            dataset._share_position()
 
     def reset(self) -> None:
         self.dataset.reset()

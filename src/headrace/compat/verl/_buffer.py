@@ -36,7 +36,7 @@ class _Unusable(NamedTuple):
         return {*self.stale, *self.uniform, *self.failed}
 
 
-class _Tally:
+class _EvictionCounts:
     """What one call has evicted, under verl's names."""
 
     def __init__(self, partition_id: str) -> None:
@@ -91,16 +91,16 @@ class ReplayBuffer:
     def get_sampleable_count(self, global_steps: int, partition_id: str) -> int:
         """How many groups could be sampled now. It evicts nothing."""
         groups = self._groups(partition_id)
-        unusable = self._survey(groups, global_steps, partition_id)
+        unusable = self._find_unusable(groups, global_steps, partition_id)
         return groups.count(ENDED) - len(unusable.uids)
 
     def wait_for_sampleable(
         self, global_steps: int, partition_id: str, target_count: int
     ) -> tuple[set[str], dict[str, Any]]:
         """Waits, evicting and refilling meanwhile, and returns every usable uid with the eviction metrics."""
-        tally = _Tally(partition_id)
-        groups = next(self._when_enough(global_steps, partition_id, target_count, tally))
-        return groups.having(ENDED), tally.metrics()
+        evictions = _EvictionCounts(partition_id)
+        groups = next(self._when_enough(global_steps, partition_id, target_count, evictions))
+        return groups.having(ENDED), evictions.metrics()
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         """Waits for `batch_size` usable groups, and returns the earliest ones' trajectories with eviction metrics."""
@@ -110,9 +110,9 @@ class ReplayBuffer:
         return sample(self, global_steps, partition_id, batch_size)
 
     def _sample(self, step: int, partition_id: str, count: int) -> tuple[KVBatchMeta, dict[str, Any]]:
-        tally, strict = _Tally(partition_id), self._settings.is_sync and partition_id != VALIDATION
+        evictions, strict = _EvictionCounts(partition_id), self._settings.is_sync and partition_id != VALIDATION
         filtering = strict and self._settings.filter_groups_metric is not None
-        moments = (self._when_drained if filtering else self._when_enough)(step, partition_id, count, tally)
+        moments = (self._when_drained if filtering else self._when_enough)(step, partition_id, count, evictions)
         while True:
             groups = next(moments)
             chosen = groups.earliest(count)
@@ -121,15 +121,15 @@ class ReplayBuffer:
                 raise SamplerError("no chosen group has a trajectory; sync_refill_failed_groups would replace them")
             surplus = groups.having(ENDED).difference(chosen) if filtering else set()
             if groups.remove(surplus, chosen):
-                tally.surplus = len(surplus)
+                evictions.surplus = len(surplus)
                 keys, tags = [key for _, (key, _) in rows], [dict(tags) for _, (_, tags) in rows]
-                return KVBatchMeta(keys=keys, tags=tags, partition_id=partition_id), tally.metrics()
+                return KVBatchMeta(keys=keys, tags=tags, partition_id=partition_id), evictions.metrics()
 
-    def _when_enough(self, step: int, partition_id: str, count: int, tally: _Tally) -> Iterator[Groups]:
+    def _when_enough(self, step: int, partition_id: str, count: int, evictions: _EvictionCounts) -> Iterator[Groups]:
         """Yields whenever so many groups may go, and replaces evicted ones one for one."""
         settings, groups, wait = self._settings, self._groups(partition_id), self._waiter(partition_id, count)
         while True:
-            evicted = self._evict(groups, step, partition_id, tally).uids
+            evicted = self._evict(groups, step, partition_id, evictions).uids
             enough = groups.count(ENDED) >= count
             if evicted and not (settings.is_sync and enough):
                 self._refill(len(evicted))
@@ -138,13 +138,13 @@ class ReplayBuffer:
             else:
                 wait()
 
-    def _when_drained(self, step: int, partition_id: str, count: int, tally: _Tally) -> Iterator[Groups]:
+    def _when_drained(self, step: int, partition_id: str, count: int, evictions: _EvictionCounts) -> Iterator[Groups]:
         """Synchronous filtering: a filtered group earns two prompts, and no prompt may outlive the step."""
         settings, groups, wait = self._settings, self._groups(partition_id), self._waiter(partition_id, count)
         most_in_flight = settings.max_inflight_gen_batches * (settings.train_batch_size or 0)
         credit = 0
         while True:
-            evicted = self._evict(groups, step, partition_id, tally)
+            evicted = self._evict(groups, step, partition_id, evictions)
             enough, in_flight = groups.count(ENDED) >= count, groups.count(IN_FLIGHT)
             credit = 0 if enough else credit + 2 * len(evicted.uniform) + len(evicted.failed)
             prompts = min(credit, most_in_flight - in_flight) // settings.gen_batch_size * settings.gen_batch_size
@@ -156,7 +156,7 @@ class ReplayBuffer:
             else:
                 wait()
 
-    def _survey(self, groups: Groups, step: int, partition_id: str) -> _Unusable:
+    def _find_unusable(self, groups: Groups, step: int, partition_id: str) -> _Unusable:
         settings = self._settings
         groups.refresh(None if partition_id == VALIDATION else settings.filter_groups_metric)
         if partition_id == VALIDATION:
@@ -168,12 +168,12 @@ class ReplayBuffer:
         spans = {uid: step - groups.markers[uid].step + 1 for uid in stale}
         return _Unusable(spans, dict(groups.uniform), groups.having(["failure"]))
 
-    def _evict(self, groups: Groups, step: int, partition_id: str, tally: _Tally) -> _Unusable:
+    def _evict(self, groups: Groups, step: int, partition_id: str, evictions: _EvictionCounts) -> _Unusable:
         """Afterwards every ended group is usable."""
         while True:
-            unusable = self._survey(groups, step, partition_id)
+            unusable = self._find_unusable(groups, step, partition_id)
             if not (uids := unusable.uids) or groups.remove(uids):
-                tally.add(unusable)
+                evictions.add(unusable)
                 return unusable
 
     def _waiter(self, partition_id: str, count: int) -> Callable[[], None]:

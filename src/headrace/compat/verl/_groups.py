@@ -40,7 +40,7 @@ class Groups:
         self.trajectories: dict[str, dict[int, tuple[str, dict[str, Any]]]] = {}  # by uid and row: key and tags
         self.uniform: dict[str, float] = {}  # finished groups whose trajectories all have this reward
         self._uids: dict[int, str] = {}  # by row
-        self._unjudged: set[str] = set()
+        self._unchecked: set[str] = set()
         self._by_step: dict[str, defaultdict[int, set[str]]] = {each: defaultdict(set) for each in IN_FLIGHT + ENDED}
 
     # Following the service
@@ -50,7 +50,7 @@ class Groups:
         while True:
             self._apply(self._fetch())
             with suppress(StaleHandle):  # another reader has removed some of them
-                return self._judge(metric) if metric and self._unjudged else None
+                return self._find_uniform(metric) if metric and self._unchecked else None
 
     def _fetch(self) -> Changes:
         return run(lowlevel.changed_rows(self._partition._session, self._partition.name, self._cursor))
@@ -78,7 +78,7 @@ class Groups:
         self._uids[row], self.markers[uid] = uid, Marker(row, status, int(step))
         self._by_step[status][int(step)].add(uid)
         if status == "finished":
-            self._unjudged.add(uid)
+            self._unchecked.add(uid)
 
     def _forget(self, row: int) -> None:
         if (uid := self._uids.pop(row, None)) is None:
@@ -89,7 +89,7 @@ class Groups:
             if not steps[marker.step]:
                 del steps[marker.step]
             del self.markers[uid]
-            self._unjudged.discard(uid)
+            self._unchecked.discard(uid)
             self.uniform.pop(uid, None)
         else:
             del self.trajectories[uid][row]
@@ -102,11 +102,11 @@ class Groups:
 
     # Rewards
 
-    def _judge(self, metric: str) -> None:
-        rows = [row for uid in self._unjudged for row in self.trajectories.get(uid, ())]
+    def _find_uniform(self, metric: str) -> None:
+        rows = [row for uid in self._unchecked for row in self.trajectories.get(uid, ())]
         by_row = dict(zip(rows, self._rewards(rows, metric)))
         by_uid: dict[str, list[Any]] = {
-            uid: [by_row[row] for row in self.trajectories.get(uid, ())] for uid in self._unjudged
+            uid: [by_row[row] for row in self.trajectories.get(uid, ())] for uid in self._unchecked
         }
         if lacking := sorted(uid for uid, rewards in by_uid.items() if not rewards or None in rewards):
             raise SamplerError(f"finished groups lack the metric {metric!r}, such as {lacking[:5]}")
@@ -114,7 +114,7 @@ class Groups:
             # verl's test, rounding included, so that both buffers keep the same groups.
             if len(rewards) > 1 and np.std(rewards) == 0:
                 self.uniform[uid] = rewards[0]
-        self._unjudged.clear()
+        self._unchecked.clear()
 
     def _rewards(self, rows: list[int], metric: str) -> list[float | None]:
         if not rows:

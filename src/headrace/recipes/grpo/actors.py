@@ -16,8 +16,8 @@ from headrace import cluster
 from headrace.cluster.finding import running_ray
 from headrace.cluster.quiet import quiet_variables
 from headrace.errors import Error, InvalidArgument, Unavailable
-from headrace.recipes.grpo.crew import Watch, work
 from headrace.recipes.grpo.plan import Job
+from headrace.recipes.grpo.processes import Watch, work
 
 
 @contextmanager
@@ -70,7 +70,7 @@ class Stage:
 
 
 @contextmanager
-def actors(jobs: Sequence[Job]) -> Iterator[Watch]:
+def start(jobs: Sequence[Job]) -> Iterator[Watch]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -14,7 +14,7 @@ def join(rank: int, size: int, rendezvous: str) -> None:
         distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
 
 
-def add_up(tensors: Sequence[Tensor]) -> None:
+def all_reduce(tensors: Sequence[Tensor]) -> None:
     """Sums each over all ranks, in place."""
     if distributed.is_initialized():
         flat = torch.cat([tensor.flatten() for tensor in tensors])

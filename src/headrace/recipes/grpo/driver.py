@@ -14,7 +14,7 @@ from headrace.client.launch import serve
 from headrace.entry import connect
 from headrace.errors import Unavailable
 from headrace.protocol.status import ServiceStatus
-from headrace.recipes.grpo import actors, crew
+from headrace.recipes.grpo import actors, processes
 from headrace.recipes.grpo.plan import TASKS, Job, Partitions, Plan
 from headrace.recipes.grpo.prompts import read_prompts
 from headrace.recipes.grpo.settings import Settings
@@ -27,7 +27,7 @@ class Step:
     number: int
     reward: float  # the mean over the rows trained
     rows_per_second: float
-    busy: dict[str, float]  # by task, the share of their time in which its workers held rows
+    busy: dict[str, float]  # by task, the fraction of their time in which its workers held rows
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def start(settings: Settings, plan: Plan, *, ray: bool = False) -> Iterator[Run]
             for rank in range(count)
         ]
         watcher = stack.enter_context(ThreadPoolExecutor(1))
-        watch = stack.enter_context((actors.actors if ray else crew.processes)(jobs))
+        watch = stack.enter_context((actors if ray else processes).start(jobs))
 
         def supervise() -> None:
             try:

@@ -21,7 +21,7 @@ def show(steps: Iterable[Step], total: int) -> list[float]:
     console, rewards = Console(), list[float]()
     if not console.is_terminal or console.is_dumb_terminal:
         for step in steps:
-            busy = "  ".join(f"{task} {share:.0%}" for task, share in step.busy.items())
+            busy = "  ".join(f"{task} {fraction:.0%}" for task, fraction in step.busy.items())
             print(f"{_headline(step, total)}  busy: {busy}", flush=True)
             rewards.append(step.reward)
         return rewards
@@ -41,6 +41,6 @@ def _panel(step: Step, total: int, rewards: list[float]) -> Group:
     curve = "".join(_BARS[min(int(reward * len(_BARS)), len(_BARS) - 1)] for reward in rewards[::every])
     table = Table.grid(padding=(0, 2))
     table.add_row("learning", Text(curve, "green"))
-    for task, share in step.busy.items():
-        table.add_row(task, ProgressBar(1, share, _WIDTH, complete_style="blue"), f"{share:4.0%} busy")
+    for task, fraction in step.busy.items():
+        table.add_row(task, ProgressBar(1, fraction, _WIDTH, complete_style="blue"), f"{fraction:4.0%} busy")
     return Group(Text(_headline(step, total), "bold"), table)

@@ -82,7 +82,7 @@ def update(job: Job) -> None:
     for step, batch in enumerate(StreamingDataLoader(dataset), start=1):
         _backward(policy, batch, job)
         totals = torch.stack([batch["reward"][batch.mask].sum(), batch.mask.sum()])
-        collective.add_up([totals, *(weights.grad for weights in policy.parameters() if weights.grad is not None)])
+        collective.all_reduce([totals, *(weights.grad for weights in policy.parameters() if weights.grad is not None)])
         apply_gradients(policy, optimizer, settings)
         if job.rank == 0:
             job.partitions.reports.put(None, tags=[{"reward": float(totals[0] / totals[1])}])
@@ -98,13 +98,15 @@ def update(job: Job) -> None:
 
 def _backward(policy: Policy, batch: Batch, job: Job) -> None:
     advantages = group_advantages(batch["reward"], batch.groups)  # on whole groups, before any split
-    for micro, share in zip(batch.micro_batches(MICRO_BATCH_ROWS), torch.split(advantages, MICRO_BATCH_ROWS)):
+    for micro, micro_advantages in zip(
+        batch.micro_batches(MICRO_BATCH_ROWS), torch.split(advantages, MICRO_BATCH_ROWS)
+    ):
         loss = grpo_loss(
             log_probs(policy, *_tokens(micro)),
             old=micro["old_log_probs"].unbind(),
             sampled=micro["sampled_log_probs"].unbind(),
             reference=micro["reference_log_probs"].unbind(),
-            advantages=share,
+            advantages=micro_advantages,
             settings=job.settings,
             mask=micro.mask,
         )

@@ -1,20 +1,20 @@
-"""The rows that were dealt to each rank and wait for a micro-batch."""
+"""The rows that were assigned to each rank and wait for a micro-batch."""
 
 from __future__ import annotations
 
 from bisect import insort
 from collections.abc import Mapping, Sequence
 
-_Share = tuple[int, int, list[int]]  # tokens, number of rows, rows
+_Shard = tuple[int, int, list[int]]  # tokens, number of rows, rows
 
 
-def shares(lengths: Mapping[int, int], ranks: int, equal_counts: bool) -> list[list[int]]:
-    """Splits rows by largest differencing, heaviest share first.
+def rank_shards(lengths: Mapping[int, int], ranks: int, equal_counts: bool) -> list[list[int]]:
+    """Splits rows by largest differencing, heaviest shard first.
 
     `scheduling.balance` finds other splits. This one breaks ties as Relax's fork does, so ranks get the same rows.
     """
 
-    def ordered(split: list[_Share]) -> tuple[int, list[_Share]]:
+    def ordered(split: list[_Shard]) -> tuple[int, list[_Shard]]:
         split = sorted(split + [(0, 0, [])] * (ranks - len(split)), reverse=True)
         return split[0][0] - split[-1][0], split
 
@@ -37,17 +37,17 @@ class Buckets:
     def tokens(self, rank: int) -> int:
         return sum(self.lengths[row] for row in self.rows[rank])
 
-    def deal(self, lengths: Mapping[int, int], waiting: Sequence[int]) -> None:
+    def assign(self, lengths: Mapping[int, int], waiting: Sequence[int]) -> None:
         """Gives each rank the same number of rows. If they do not divide, the emptiest `waiting` ranks get most."""
         ranks: Sequence[int] = range(len(self.rows))
         if len(lengths) % len(ranks):
             ranks = sorted(ranks, key=lambda rank: (rank not in waiting, self.tokens(rank)))
-        self._add(dict(zip(ranks, shares(lengths, len(ranks), equal_counts=True))), lengths)
+        self._add(dict(zip(ranks, rank_shards(lengths, len(ranks), equal_counts=True))), lengths)
 
-    def deal_tail(self, lengths: Mapping[int, int]) -> None:
+    def assign_tail(self, lengths: Mapping[int, int]) -> None:
         """Evens out the tokens alone."""
         ranks = len(self.rows)
-        split = [[row] for row in lengths] if len(lengths) < ranks else shares(lengths, ranks, equal_counts=False)
+        split = [[row] for row in lengths] if len(lengths) < ranks else rank_shards(lengths, ranks, equal_counts=False)
         self._add(dict(enumerate(split)), lengths)
 
     def _add(self, by_rank: Mapping[int, list[int]], lengths: Mapping[int, int]) -> None:

@@ -172,14 +172,14 @@ class GRPOGroupNSampler(BaseSampler):
                 run.append(row)
         return [group for group in groups.values() if len(group) == size]
 
-    def _unpromised(self, rows: Sequence[int], partition_id: str, task_name: str) -> list[int]:
+    def _unreserved(self, rows: Sequence[int], partition_id: str, task_name: str) -> list[int]:
         ranks = self._states.get(partition_id, {}).get(task_name, {})
-        promised = {row for batches in ranks.values() for sampled, _ in batches.values() for row in sampled}
-        return [row for row in rows if row not in promised]
+        reserved = {row for batches in ranks.values() for sampled, _ in batches.values() for row in sampled}
+        return [row for row in rows if row not in reserved]
 
 
 class SeqlenBalancedSampler(GRPOGroupNSampler):
-    """Deals whole groups to `dp_size` ranks, evening out their sums of the tag `total_lengths`."""
+    """Assigns whole groups to `dp_size` ranks, evening out their sums of the tag `total_lengths`."""
 
     def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1, *, group_tag: str | None = None) -> None:
         super().__init__(n_samples_per_prompt, group_tag=group_tag)
@@ -204,15 +204,15 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
         if not 0 <= dp_rank < self.dp_size:
             return [], []
         if not any(self._recall(partition_id, task_name, rank, batch_index, partition) for rank in range(self.dp_size)):
-            free = self._unpromised(ready_indexes, partition_id, task_name)
+            free = self._unreserved(ready_indexes, partition_id, task_name)
             groups = self._fill(free, batch_size * self.dp_size, partition)
-            for rank, share in enumerate(self._deal(groups, partition) if groups else ()):
-                rows = [row for position in share for row in groups[position]]
+            for rank, shard in enumerate(self._split_over_ranks(groups, partition) if groups else ()):
+                rows = [row for position in shard for row in groups[position]]
                 self._remember(partition_id, task_name, rank, batch_index, (rows, list(rows)))
         rows = self._recall(partition_id, task_name, dp_rank, batch_index, partition)
         return rows, list(rows)
 
-    def _deal(self, groups: list[list[int]], partition: Any) -> Sequence[Sequence[int]]:
+    def _split_over_ranks(self, groups: list[list[int]], partition: Any) -> Sequence[Sequence[int]]:
         if partition is None:
             return chunk_ranges(len(groups), self.dp_size)
         lengths = lengths_of([row for group in groups for row in group], partition)

@@ -126,9 +126,9 @@ class StreamingTokenBudgetSampler(GRPOGroupNSampler):
         done: bool,
         in_rounds: bool = True,
     ) -> Buckets:
-        """Deals units of complete groups until every rank can fill its budget. Once `done`, it deals the rest too.
+        """Assigns units of complete groups until every rank can fill its budget. Once `done`, also the rest.
 
-        Without rounds, it deals only whole units, and only until the rank that is `waiting` can fill its budget.
+        Without rounds, it assigns only whole units, and only until the rank that is `waiting` can fill its budget.
         """
         buckets = Buckets(self._buckets.setdefault(stream, {}), self._resolved_lengths.setdefault(stream, {}), dp_size)
         free = set(ready)
@@ -144,12 +144,12 @@ class StreamingTokenBudgetSampler(GRPOGroupNSampler):
             rows = [row for group in self._complete_groups(sorted(free), partition) for row in group]
             unit = dp_size * self.n_samples_per_prompt * self.balance_unit_multiplier
             for start in range(0, len(rows) - (0 if in_rounds else unit - 1), unit):
-                buckets.deal(lengths_of(rows[start : start + unit], partition, default=budget), waiting)
+                buckets.assign(lengths_of(rows[start : start + unit], partition, default=budget), waiting)
                 free.difference_update(rows[start : start + unit])
                 if enough():
                     break
         if done and free and (in_rounds or not enough()):
-            buckets.deal_tail(lengths_of(sorted(free), partition, default=budget))
+            buckets.assign_tail(lengths_of(sorted(free), partition, default=budget))
         return buckets
 
     def _batch_size(self, buckets: Buckets, rank: int, budget: int, underfill: bool) -> int:

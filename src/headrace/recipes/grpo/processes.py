@@ -26,7 +26,7 @@ _STAGES = "headrace.recipes.grpo.stages"
 
 def work(job: Job) -> str | None:
     """Returns what went wrong, in one line."""
-    hush_waits()
+    silence_wait_warnings()
     try:
         import torch
 
@@ -40,7 +40,7 @@ def work(job: Job) -> str | None:
     return None if job.stage == "update" else f"{job} stopped early, because its stream ended"
 
 
-def hush_waits() -> None:
+def silence_wait_warnings() -> None:
     """With a pretrained model on a CPU, long waits are normal, and the progress lines show them."""
     logging.getLogger("headrace").setLevel(logging.ERROR)
 
@@ -52,7 +52,7 @@ def _threads(job: Job) -> int:
 
 
 @contextmanager
-def processes(jobs: Sequence[Job]) -> Iterator[Watch]:
+def start(jobs: Sequence[Job]) -> Iterator[Watch]:
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     if context.get_start_method() == "fork":
         _preload(jobs[0])

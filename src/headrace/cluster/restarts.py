@@ -16,7 +16,7 @@ MAX_PAUSE_SECONDS = 5.0
 
 
 def _exits_cleanly(pid: int) -> bool:
-    """Waits for the end, and leaves the reaping to the process's `Service`."""
+    """Waits until the process exits. It does not reap the process, because `Service.close` does that."""
     try:
         end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     except ChildProcessError:
@@ -24,30 +24,33 @@ def _exits_cleanly(pid: int) -> bool:
     return end is not None and end.si_status == 0
 
 
-class Keeper:
-    """Without `restart`, it only notices the end. With `insist`, even the first start is tried until it works."""
+class Restarter:
+    """Starts a process, and starts it again when it ends.
 
-    def __init__(self, what: str, launch: Callable[[], Service], restart: bool, insist: bool = False) -> None:
+    Without `restart`, it only sets `ended`. With `retry_start`, a first start that fails is retried, not raised.
+    """
+
+    def __init__(self, what: str, launch: Callable[[], Service], restart: bool, retry_start: bool = False) -> None:
         self._what, self._launch, self._restart = what, launch, restart
         self._lock = threading.Lock()  # held through a start, so that `stop` leaves no process behind
         self.ended = threading.Event()
-        self.service = None if insist else launch()
-        if insist:
-            self._try()
-        threading.Thread(target=self._keep, name=f"headrace-{what}", daemon=True).start()
+        self.service = None if retry_start else launch()
+        if retry_start:
+            self._try_to_start()
+        threading.Thread(target=self._supervise, name=f"headrace-{what}", daemon=True).start()
 
-    def _try(self) -> None:
+    def _try_to_start(self) -> None:
         with self._lock:
             try:
                 self.service = None if self.ended.is_set() else self._launch()
             except Error as error:
                 log.warning("cannot start the %s, and will try again: %s", self._what, error)
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         pause = 0.0
         while not self.ended.wait(pause):
             if self.service is None:
-                self._try()
+                self._try_to_start()
             if (service := self.service) is None:
                 pause = min(2 * pause + 0.1, MAX_PAUSE_SECONDS)
                 continue
