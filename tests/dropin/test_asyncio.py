@@ -1,6 +1,7 @@
 """The `async_` calls never block their event loop, and a cancelled one loses no rows."""
 
 import asyncio
+from functools import partial
 
 import pytest
 import transfer_queue as tq
@@ -57,7 +58,7 @@ def test_a_fetch_cancelled_at_any_moment_leaves_its_rows_for_the_next(start, blo
         meta = asyncio.run(cancelled_after(steps, call))
         outcomes.add(meta is None)
         if meta is None:
-            assert sorted(eventually(lambda: fetch(client, 2, task=f"t{steps}", **config))) == [0, 1]  # noqa: B023
+            assert sorted(eventually(partial(fetch, client, 2, task=f"t{steps}", **config))) == [0, 1]
         else:
             assert meta.size == 2
         assert client.check_consumption_status(f"t{steps}", "p")
@@ -144,3 +145,15 @@ def test_checkpoints_touch_no_file_on_the_loop(start, blocked, tmp_path):
 
     asyncio.run(main())
     assert blocked == []
+
+
+def test_closing_a_client_right_after_a_cancellation_loses_no_rows(start):
+    client = start(sampler=FirstRows)
+    client.put(numbered(2), partition_id="p")
+    for steps in range(3):  # during the take, the description of its rows, and the commit
+        other = tq.AsyncTransferQueueClient("other", start.conf.controller.zmq_info)
+        other.initialize_storage_manager("SimpleStorage")
+        asyncio.run(other.async_get_partition_list())  # so that the fetch need not connect
+        assert asyncio.run(cancelled_after(steps, other.async_get_meta(["x"], 2, "p", task_name=f"t{steps}"))) is None
+        other.close()
+        assert sorted(eventually(partial(fetch, client, 2, task=f"t{steps}"))) == [0, 1]
