@@ -7,7 +7,7 @@ VERL := .envs/verl
 TRL := .envs/trl
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-more bench-verl
+.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-more bench-ledger bench-verl
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
@@ -30,9 +30,11 @@ bench: $(STAMP) $(PEER)/.installed
 
 bench-more: $(STAMP)
 	$(BIN)/python -m benchmarks.stress zero_copy two_processes clients scattered beside_a_giant memory safety
-	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.picking
 	$(BIN)/python -m benchmarks.pipelining
+
+bench-ledger: $(STAMP)
+	$(BIN)/python -m benchmarks.ledger $(ARGS)
 
 bench-verl: $(VERL)/.installed
 	$(VERL)/bin/python -m benchmarks.verl_steps $(ARGS)
