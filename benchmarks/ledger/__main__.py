@@ -34,7 +34,7 @@ def parse_arguments():
     add("--workers", type=int, nargs="+", default=[1000, 4000, 8000], help="job: workers that generate")
     add("--worker-rows", type=int, default=8, choices=[1, 2, 4, 8], help="job: rows in a rollout or reward call")
     add("--staleness", type=int, default=2, help="job: the gate's max_staleness; a lower one blocks more workers")
-    add("--job-seconds", type=float, default=15, help="job: how long to time each size")
+    add("--job-seconds", type=float, default=20, help="job: how long to time each size")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")

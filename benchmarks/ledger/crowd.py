@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.ledger.measure import cpu_seconds, print_head, print_row, require, serving
+from benchmarks.ledger.measure import cpu_seconds, one_core, print_head, print_row, require, serving
 from benchmarks.ledger.wire import callers
 from headrace import Gate, Ranks
 from headrace.protocol import commands
@@ -20,7 +20,7 @@ PUT_BYTES = 4096
 
 
 class Kind(NamedTuple):
-    wait: Callable  # (caller, its number): the call that blocks. It returns the rows that it got, if any
+    wait: Callable  # (caller, its number): the call that blocks. It returns the row that it alone got, if any
     free: Callable  # (client, partition): lets them all through
     prepare: Callable = lambda client, partition: None
     service: dict = {}
@@ -89,11 +89,12 @@ def own_filter(count):
     )
 
 
-def own_task(count):
+def own_task(_):
+    take = taking(lambda number: {"task": f"task {number}", "batch_size": 1})
+
     async def wait(caller, number):
         require(len(await take(caller, number)) == 1, "every task gets the one row")
 
-    take = taking(lambda number: {"task": f"task {number}", "batch_size": 1})
     return Kind(wait, responses(1))
 
 
@@ -123,13 +124,14 @@ class SmallCalls:
     """The calls to time, on a service that is set up for one kind of crowd."""
 
     def __init__(self, service, client, kind):
-        self.service, self.group = service, kind.group
+        self.service, self.group, self.updates = service, kind.group, 0
         self.partition = client.partition(PARTITION, **kind.settings)
         self.row = self.partition.put(prompts(1), groups=self.group)
         kind.prepare(client, self.partition)
 
     def update(self):
-        self.partition.update(self.row, {"score": np.ones(1)}, tags={"scored": True})
+        self.updates += 1
+        self.partition.update(self.row, tags={"updates": self.updates})
 
     def cycle(self):
         rows = self.partition.put(
@@ -174,7 +176,7 @@ async def measure(kind, count, seconds):
             await asyncio.sleep(0.1)
 
         cells = [compare(alone, crowded, call, seconds / 2) for call in (SmallCalls.update, SmallCalls.cycle)]
-        require(crowded.partition.get(crowded.row, ["score"], numpy=True)["score"].tolist() == [1], "the update")
+        require(crowded.partition.count({"updates": crowded.updates}) == 1, "the last update")
         require(await count_blocked(observer) == count, "the callers stay blocked")
 
         began = cpu_seconds(service)
@@ -184,6 +186,7 @@ async def measure(kind, count, seconds):
         return [*cells[0], *cells[1], f"{1e6 * (cpu_seconds(service) - began) / count:,.0f}"]
 
 
+@one_core()
 def report(args):
     print_head(
         "A one-row call beside blocked callers, in µs",

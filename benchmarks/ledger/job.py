@@ -25,7 +25,7 @@ MINI_BATCH = 64  # groups, over all ranks
 REWARD_SECONDS = 0.005  # for a row
 LOG_PROB_ROWS, LOG_PROB_SECONDS = 64, 0.1
 SYNC_SECONDS = 0.5  # to send new weights to the workers
-WARM_UP_SECONDS = 5
+WARM_UP_SECONDS = 8
 
 
 class Job:
@@ -36,13 +36,15 @@ class Job:
         self.started = self.generated = self.version = self.at_gate = self.most_at_gate = 0
         self.ending, self.generating, self.random = False, set(), random.Random(0)
 
+    async def top_up(self, caller):
+        """Until every worker could start another batch."""
+        while not self.ending and len(self.put) - self.started < self.workers * self.worker_rows:
+            self.put += await caller.put("prompt", tokens(range(MINI_BATCH)), repeat=GROUP)
+
     async def feed(self, caller):
-        """Keeps half a group in reserve for each worker."""
         while not self.ending:
-            if len(self.put) - self.started < self.workers * GROUP / 2:
-                self.put += await caller.put("prompt", tokens(range(MINI_BATCH)), repeat=GROUP)
-            else:
-                await asyncio.sleep(0.02)
+            await self.top_up(caller)
+            await asyncio.sleep(0.02)
         await caller.call(commands.Seal(partition=caller.partition))
 
     async def roll_out(self, caller):
@@ -117,13 +119,14 @@ class Job:
 
 async def watch(job, service, seconds):
     def counters():
-        return np.array([now(), job.generated, len(job.trained), cpu_seconds(service), time.process_time()])
+        return np.array([job.generated, len(job.trained), cpu_seconds(service), time.process_time()])
 
-    with bystander(service, gap=0.01) as waits:
-        before, job.most_at_gate = counters(), 0
+    with bystander(service, gap=0.01) as calls:
+        await asyncio.sleep(WARM_UP_SECONDS)
+        began, before, job.most_at_gate = now(), counters(), 0
         await asyncio.sleep(seconds)
-        took, *grown = counters() - before
-    generated, trained, ledger, load = np.array(grown) / took
+        generated, trained, ledger, load = (counters() - before) / (now() - began)
+    waits = [end - start for start, end in calls if end > began]
     return [
         *(f"{rate:,.0f}" for rate in (job.workers * ROWS_PER_SECOND, generated, trained)),
         *(job.version, f"{job.most_at_gate:,}", f"{ledger:.0%}", f"{load:.0%}"),
@@ -137,9 +140,9 @@ async def measure(workers, args):
     with serving() as (service, client), callers(service, "job", RANKS + len(roles)) as crowd:
         tasks = ["rollout", "reward", "log_probs", "update"]
         partition = client.partition("job", group_size=GROUP, tasks=tasks, gate=gate)
+        await job.top_up(crowd[0])
         running = asyncio.gather(job.train(crowd[:RANKS]), *(role(each) for role, each in zip(roles, crowd[RANKS:])))
         gc.freeze()  # or this process would stop now and then to look through all its callers
-        await asyncio.sleep(WARM_UP_SECONDS)
         cells = await watch(job, service, args.job_seconds)
         job.end()
         gc.unfreeze()

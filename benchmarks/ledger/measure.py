@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import re
 import time
 from contextlib import contextmanager
@@ -38,6 +39,21 @@ def serving(**settings):
         yield service, client
 
 
+@contextmanager
+def one_core():
+    """For this process and the services that it starts.
+
+    A lone caller on another core lets the service's core fall idle between calls. On a virtual machine, waking it
+    can cost more than the call itself, which would hide what the ledger adds.
+    """
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def cpu_seconds(service):
     """Of all its threads, those that have ended too. Exact while they sleep, and at most a tick behind otherwise."""
     clock = ctypes.c_int()
@@ -52,20 +68,20 @@ def private_bytes(service):
 
 @contextmanager
 def bystander(service, gap=0.0):
-    """Another client, which updates one row again and again. Afterwards, the list has the seconds of each call.
+    """Another client, which updates one row again and again. Afterwards, the list has its calls' (start, end).
 
     It has a process of its own, so that it never waits for this one's interpreter.
     """
-    context, waits = multiprocessing.get_context("spawn"), []
+    context, calls = multiprocessing.get_context("spawn"), []
     ours, theirs = context.Pipe()
     process = context.Process(target=_keep_calling, args=(service.address, theirs, gap), daemon=True)
     process.start()
     theirs.close()
     try:
         ours.recv()
-        yield waits
+        yield calls
         ours.send("stop")
-        waits += ours.recv()
+        calls += ours.recv()
     finally:
         process.kill()
         process.join()
@@ -74,13 +90,13 @@ def bystander(service, gap=0.0):
 def _keep_calling(address, pipe, gap):
     gc.disable()  # a pause here would be blamed on the service
     with headrace.connect(address) as client:
-        partition, waits = client.partition("bystander"), []
+        partition, calls = client.partition("bystander"), []
         row = partition.put({"calls": np.zeros(1, np.int64)})
         pipe.send("ready")
-        while not waits or not pipe.poll(gap):
+        while not calls or not pipe.poll(gap):
             began = now()
-            partition.update(row, tags={"calls": len(waits)})
-            waits.append(now() - began)
-        require(partition.list() == {row[0]: {"calls": len(waits) - 1}}, "the bystander's last update")
+            partition.update(row, tags={"calls": len(calls)})
+            calls.append((began, now()))
+        require(partition.list() == {row[0]: {"calls": len(calls) - 1}}, "the bystander's last update")
         partition.clear()
-    pipe.send(waits)
+    pipe.send(calls)

@@ -54,12 +54,13 @@ def snapshot(client, state_dir):
 
 def report(args):
     def watch(name, work):
-        with bystander(service) as waits:
+        with bystander(service) as calls:
             began = now()
             work()
             took = now() - began
             time.sleep(0.5 + args.rows / 1e6)  # the ledger may go on working after it has answered
-        print_row(name, f"{1e3 * max(waits):,.1f}", f"{1e3 * took:,.0f}")
+        longest = max(end - start for start, end in calls)
+        print_row(name, f"{1e3 * longest:,.1f}", f"{1e3 * took:,.0f}")
 
     print_head(f"Pauses at {args.rows:,} rows, in ms", "During", "Longest wait of another client", "The work itself")
     with TemporaryDirectory() as folder, serving(host_timeout=HOST_TIMEOUT) as (service, client):

@@ -4,7 +4,7 @@ from time import perf_counter as now
 
 import numpy as np
 
-from benchmarks.ledger.measure import cpu_seconds, print_head, print_row, private_bytes, require, serving
+from benchmarks.ledger.measure import cpu_seconds, one_core, print_head, print_row, private_bytes, require, serving
 
 BATCH, GROUP = 50, 8
 SOURCES = ["math", "code", "chat", "tools"]
@@ -54,6 +54,7 @@ def report_memory(args):
             print_row(name, f"{(private_bytes(service) - before) / partition.count():,.0f}")
 
 
+@one_core()
 def report_filter(args):
     with serving() as (service, client):
         partition, prompts = client.partition("filter"), args.ready // GROUP

@@ -5,6 +5,7 @@ from time import perf_counter as now
 
 from benchmarks.ledger.measure import cpu_seconds, print_head, print_row, require, serving
 from benchmarks.ledger.wire import callers, tokens
+from headrace.protocol import commands
 
 STAGES = ["response", "reward", "ref_log_probs", "log_probs", "advantage"]
 CALLERS = 16  # enough to keep the service busy, as it would be near its limit
@@ -39,8 +40,24 @@ async def measure(batch_size, seconds):
         return rate
 
 
+async def measure_floor(seconds):
+    """Calls a second that give the ledger nothing to do, so that all the time goes to sockets and messages."""
+
+    async def work(caller):
+        calls = 0
+        while now() < deadline:
+            require((await caller.call(commands.Count(partition="empty")))[0].count == 0, "an empty count")
+            calls += 1
+        return calls
+
+    with serving() as (service, _), callers(service, "empty", CALLERS) as crowd:
+        began, deadline = cpu_seconds(service), now() + seconds
+        return sum(await asyncio.gather(*map(work, crowd))) / (cpu_seconds(service) - began)
+
+
 def report(args):
     print_head("Five stages, for each second of CPU time", "Rows in a batch", "Calls", "Rows")
     for batch_size in args.batches:
         rate = asyncio.run(measure(batch_size, args.seconds))
         print_row(batch_size, f"{rate / batch_size * (1 + 2 * len(STAGES)):,.0f}", f"{rate:,.0f}")
+    print_row("None: a call that does nothing", f"{asyncio.run(measure_floor(args.seconds)):,.0f}", "")
