@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.ledger.measure import cpu_seconds, one_core, print_head, print_row, require, serving
 from benchmarks.ledger.wire import callers
-from headrace import Gate, Ranks
+from headrace import Gate, Ranks, Unavailable
 from headrace.protocol import commands
 
 PARTITION = "crowd"
@@ -199,4 +199,6 @@ def report(args):
                 cells = asyncio.run(asyncio.wait_for(measure(KINDS[name](count), count, args.seconds), args.patience))
             except asyncio.TimeoutError:
                 cells = [f"not done in {args.patience:g} s"]
+            except Unavailable:
+                cells = ["the service stopped answering"]
             print_row(name, f"{count:,}", *cells)

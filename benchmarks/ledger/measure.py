@@ -93,10 +93,14 @@ def _keep_calling(address, pipe, gap):
         partition, calls = client.partition("bystander"), []
         row = partition.put({"calls": np.zeros(1, np.int64)})
         pipe.send("ready")
-        while not calls or not pipe.poll(gap):
-            began = now()
-            partition.update(row, tags={"calls": len(calls)})
+        try:
+            while not calls or not pipe.poll(gap):
+                began = now()
+                partition.update(row, tags={"calls": len(calls)})
+                calls.append((began, now()))
+            require(partition.list() == {row[0]: {"calls": len(calls) - 1}}, "the bystander's last update")
+            partition.clear()
+        except headrace.Unavailable:  # the service was silent for so long that the client gave up
             calls.append((began, now()))
-        require(partition.list() == {row[0]: {"calls": len(calls) - 1}}, "the bystander's last update")
-        partition.clear()
-    pipe.send(calls)
+        pipe.recv()
+        pipe.send(calls)
