@@ -157,7 +157,7 @@ async def measure(workers, args):
 
 def report(args):
     print_head(
-        f"A job whose workers take {args.worker_rows} rows at a time, with max_staleness={args.staleness}",
+        f"A job whose workers take batches of {args.worker_rows}, with max_staleness={args.staleness}",
         *("Workers", "Rows a second offered", "Generated", "Trained", "Versions", "Most workers waiting"),
         *("Ledger's core", "Load's core", "A small call's wait, p50 ms", "p99", "Rows trained once"),
     )
