@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import headrace
-from headrace.ledger.totals import MAX_NAMES
+from headrace.ledger.table.totals import MAX_NAMES
 from headrace.service.metrics import MAX_PARTITION_LABELS
 from tests.support import eventually
 

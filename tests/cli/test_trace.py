@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import headrace
-from headrace.ledger.state import HISTORY_EVENTS
+from headrace.ledger.table.context import HISTORY_EVENTS
 from tests.support import eventually
 
 

@@ -55,6 +55,13 @@ def test_an_incomplete_group(explained, client, name):
     assert text.startswith("update waits for 2 groups and 1 is ready; 1 group is incomplete ('b' has 2 of 4 rows)")
 
 
+def test_every_group_was_dropped_as_uniform(explained, client, name):
+    train = client.partition(name, group_size=2, drop_uniform="reward")
+    train.put(prompts(6), tags={"reward": 0})
+    cause = "every group that was judged (3 so far) was dropped as uniform, with the same `reward` on all its rows"
+    assert cause in explained(train, "update", "ids", groups=1)
+
+
 def test_a_closed_gate_is_named_downstream_too(explained, client, name):
     train = client.partition(name, group_size=2, generator="rollout", gate=headrace.Gate(1))
     train.put(prompts(6))

@@ -155,6 +155,18 @@ def test_bad_settings_create_no_partition(client, name, settings, culprit):
     assert name not in client.partitions()
 
 
+@pytest.mark.parametrize("setting", ["tasks", "emitters", "uses"])
+def test_the_limit_on_tasks_holds_for_declared_ones(client, name, setting):
+    def settings(count):
+        names = [f"task{number}" for number in range(count)]
+        return {setting: dict.fromkeys(names, 2) if setting == "uses" else names}
+
+    with pytest.raises(InvalidArgument, match=r"1025 tasks.*1024"):
+        client.partition(name, **settings(1025))
+    assert name not in client.partitions()
+    client.partition(name, **settings(1024)).clear()
+
+
 def test_a_put_after_seal(part):
     part.seal()
     refused(part, lambda: part.put(numbered(1)), headrace.Sealed, part.name)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace.ledger.commands.manage import MAX_IDLE_GROUPS
 from tests.client.helpers import blocked, drain, numbered, numbers, plain, take
 from tests.support import eventually
 
@@ -51,6 +52,19 @@ def test_a_group_without_a_size_is_open_until_closed(part):
     assert plain(take(part, "work", ["n"], groups=1)["n"]) == [0, 2, 3]
     with pytest.raises(headrace.InvalidArgument, match="'a' is closed"):
         part.put(numbered(1), groups="a")
+
+
+def test_open_groups_whose_rows_have_gone_are_kept_only_up_to_a_limit(client, name):
+    part, count = client.partition(name, tasks=["work"]), MAX_IDLE_GROUPS // 2
+    part.put(numbered(1), groups="alive", tags={"turn": -1})
+    for turn in range(5):
+        part.put(numbered(count), groups=[f"{turn}-{n}" for n in range(count)], tags={"turn": turn})
+        take(part, "work", ["n"], count, where={"turn": turn}).commit()
+        assert part.status().groups <= MAX_IDLE_GROUPS + 1
+    part.close_groups("0-0")  # its owner cannot know that it has been forgotten
+    part.put(numbered(1, 1), groups="alive")
+    part.close_groups("alive")
+    assert plain(take(part, "work", ["n"], groups=1)["n"]) == [0, 1]
 
 
 def test_an_incomplete_group_is_handed_out_as_it_is_after_seal(client, name):

@@ -5,7 +5,7 @@ import pytest
 
 import headrace
 from headrace import Ranks
-from tests.client.helpers import blocked, drain, numbered, numbers, plain, take, tokens
+from tests.client.helpers import await_waiters, blocked, drain, numbered, numbers, plain, take, tokens
 
 
 def shares(part, fields, batch_size, size, options=None, **ranks):
@@ -278,3 +278,100 @@ def test_streams_that_were_a_batch_apart_go_on_in_step_after_a_load(serve, tmp_p
         client.load(tmp_path / "saved")
         seen = [sorted(numbers(batches)) for batches in in_step([streams[rank] for rank in order])]
         assert seen == [[[0], [1]], [[2], [3]], [[4], [5]]]
+
+
+def real_numbers(batches):
+    return [n for batch in batches for n in plain(batch["n"][batch.mask])]
+
+
+def test_a_restarted_rank_gets_what_it_has_committed_masked_and_stays_in_step(part, another_client):
+    part.put(numbered(12))
+    part.seal()
+    with another_client() as first:
+        for _ in range(2):
+            take(first.partition(part.name), "ref", ["n"], 4, ranks=Ranks(0, 2)).commit({"by": ["first"] * 2})
+    again = []
+    for batch in another_client().partition(part.name).stream("ref", ["n"], 4, ranks=Ranks(0, 2), numpy=True):
+        again.append(batch)
+        batch.commit({"by": ["second"] * 2})
+        if batch.index == 2:
+            break
+    other = drain(part, "ref", ["n"], 4, ranks=Ranks(1, 2))
+    assert [batch.index for batch in again] == [batch.index for batch in other] == [0, 1, 2]
+    assert (real_numbers(again), real_numbers(other)) == ([8, 9], [2, 3, 6, 7, 10, 11])
+    ids = list(part.list())
+    assert part.get(ids[::4], "by", numpy=True) == {"by": ["first", "first", "second"]}
+    assert part.status().tasks["ref"].finished == 12
+
+
+def test_a_rank_that_died_halfway_through_its_shard_gets_only_the_rest_unmasked(part, another_client):
+    part.put(numbered(4))
+    with another_client() as dying:
+        take(dying.partition(part.name), "update", ["n"], 4, ranks=Ranks(0, 2)).select([0]).commit()
+    batch = take(another_client().partition(part.name), "update", ["n"], 4, ranks=Ranks(0, 2))
+    assert (batch.index, plain(batch["n"]), plain(batch.mask)) == (0, [0, 1], [False, True])
+
+
+OTHER_TERMS = {
+    "batch_size": {"batch_size": 2},
+    "where": {"where": {"source": "math"}},
+    "max_staleness": {"max_staleness": 1},
+    "order": {"order": headrace.Order("random")},
+    "peers": {"ranks": Ranks(1, 2, peers=2)},
+    "tail": {"ranks": Ranks(1, 2, tail="drop")},
+}
+
+
+@pytest.mark.parametrize("culprit", OTHER_TERMS)
+def test_a_rank_that_passes_other_terms_is_refused_and_its_shard_stays(part, culprit):
+    part.put(numbered(4), tags={"source": "math"})
+    terms = {"batch_size": 4, "ranks": Ranks(1, 2)}
+    take(part, "update", ["n"], 4, ranks=Ranks(0, 2)).commit()
+    with pytest.raises(headrace.InvalidArgument, match=f"must pass the same terms: rank 1 passes {culprit}="):
+        take(part, "update", ["n"], **terms | OTHER_TERMS[culprit])
+    assert plain(take(part, "update", ["n"], **terms)["n"]) == [2, 3]
+
+
+def test_ranks_that_have_all_restarted_may_pass_new_terms(part, another_client):
+    part.put(numbered(4))
+    with another_client() as old:
+        take(old.partition(part.name), "update", ["n"], 4, ranks=Ranks(0, 2))
+    assert numbers(shares(part, ["n"], 2, 2)) == [[0], [1]]
+
+
+@pytest.mark.parametrize("releaser", [0, 1])
+def test_rows_released_in_the_last_batch_bring_all_ranks_one_more(client, another_client, name, background, releaser):
+    part = client.partition(name, tasks=["update"])
+    part.put(numbered(4))
+    part.seal()
+    slow = part.stream("update", ["n"], 4, ranks=Ranks(releaser, 2), numpy=True, timeout=30)
+    last = next(slow)
+    quick = another_client().partition(name)
+    others = background(drain, quick, "update", ["n"], 4, ranks=Ranks(1 - releaser, 2), timeout=30)
+    await_waiters(part, "update")
+    last.release()
+    own = [last, *slow]
+    assert [batch.index for batch in own] == [batch.index for batch in others.result()] == [0, 1]
+    assert sorted(real_numbers(own[1:] + others.result())) == [0, 1, 2, 3]
+    assert (part.status().tasks["update"].finished, part.count()) == (4, 0)
+
+
+LAST_RANK = """
+    import sys, headrace
+    client = headrace.connect(sys.argv[1])
+    client.partition(sys.argv[2]).take("update", ["n"], 4, ranks=headrace.Ranks(0, 2), numpy=True).commit()
+    print("committed")
+    sys.stdin.readline()
+    client.close()
+"""
+
+
+@pytest.mark.parametrize("how", ["closes", "is killed"])
+def test_a_waiting_take_gets_the_reserved_rows_when_the_last_rank_goes(client, part, processes, background, how):
+    part.put(numbered(4))
+    rank = processes.start(LAST_RANK, client.address, part.name)
+    assert rank.stdout.readline() == "committed\n"
+    waiting = background(take, part, "update", ["n"], 2, timeout=None)  # a timeout would look once more
+    await_waiters(part, "update")
+    rank.stdin.close() if how == "closes" else rank.kill()
+    assert plain(waiting.result(30)["n"]) == [2, 3]

@@ -212,3 +212,23 @@ def test_a_checkpoint_loads_onto_stores_of_unequal_size(make_fleet, tmp_path):
     fleet.join(capacity_bytes=2**20)
     fleet.connect().load(tmp_path / "saved")
     assert [read_all(fleet.client.partition(str(number))) for number in range(4)] == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize("lost", [[2], [2, 3], [0, 1, 2, 3]], ids=str)
+def test_a_store_that_dies_between_two_ranks_takes_leaves_them_in_step(make_fleet, lost):
+    fleet = make_fleet(2)
+    doomed, safe = fleet.stores
+    rows = fleet.connect(safe).partition("rows", tasks=["train"])
+    for number in range(8):
+        fleet.put(doomed if number in lost else safe, [number])
+    rows.seal()
+    early, late = (
+        rows.stream("train", ["n", "x"], 4, ranks=headrace.Ranks(rank, 2), numpy=True, timeout=30) for rank in range(2)
+    )
+    next(early).commit()
+    fleet.lose(doomed)
+    first = next(late)
+    assert (first.index, len(first)) == (0, 2)
+    assert [n for n, real in zip(numbers_in(first), first.mask) if real] == [n for n in (2, 3) if n not in lost]
+    assert [list(map(numbers_in, batches)) for batches in zip(early, late, strict=True)] == [[[4, 5], [6, 7]]]
+    assert rows.count() == 0

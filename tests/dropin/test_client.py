@@ -1,4 +1,6 @@
 import asyncio
+import multiprocessing
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from tensordict import NonTensorStack
 from transfer_queue.client import AsyncTransferQueueClient
 
 import headrace
+from headrace.client.session import Session
 from tests.dropin.helpers import batch, fetch, jagged, numbered, rows
 from tests.support import eventually
 
@@ -148,6 +151,27 @@ def test_a_blocking_fetch_waits_and_a_cancelled_one_consumes_nothing(start, monk
         if not isinstance(asyncio.run(cancel_after(turns))[0], tq.BatchMeta):
             assert fetch(client, 4, task=f"after {turns}") == [0, 1, 2, 3]
         assert client.check_consumption_status(f"after {turns}", "p")
+
+
+@pytest.mark.parametrize("when", ["before it has the reply", "afterwards"])
+def test_a_fetch_consumes_its_rows_only_if_its_caller_lives_to_get_them(start, when):
+    client = start()
+    client.put(numbered(2), partition_id="p")
+
+    def fetch_and_die():
+        if when == "before it has the reply":
+            Session.confirm = lambda *_: os._exit(0)
+        client.get_meta(["x"], 2, "p", task_name="t")
+        os._exit(0)
+
+    with native(start) as other:
+        clients = other.status().clients
+        child = multiprocessing.get_context("fork").Process(target=fetch_and_die)
+        child.start()
+        child.join()
+        eventually(lambda: other.status().clients == clients)
+        assert child.exitcode == 0 and "t" in other.partition("p").status().tasks
+    assert fetch(client, 2) == ([] if when == "afterwards" else [0, 1])
 
 
 def test_a_shortage_ends_in_a_runtime_error(start, monkeypatch):

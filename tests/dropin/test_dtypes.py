@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
 import transfer_queue as tq
@@ -99,9 +98,10 @@ def test_the_native_api_reads_and_exports_such_rows_but_adds_no_third_dtype(shar
         assert [(row.dtype, row.tolist()) for row in got] == [(np.int64, [2**53 + 1]), (np.float32, [0.5])]
         with pytest.raises(headrace.InvalidType, match="`x` holds int64 and float32"):
             part.put({"x": [of("bool", True)]})
+        parquet = pytest.importorskip("pyarrow.parquet")
         export = [sys.executable, "-m", "headrace", "export", name, "--address", client.address]
         subprocess.run([*export, "-o", tmp_path / "rows.parquet"], check=True)
-        table = pq.read_table(tmp_path / "rows.parquet")
+        table = parquet.read_table(tmp_path / "rows.parquet")
         assert (table["x"].to_pylist(), table["y"].to_pylist()) == (["[9007199254740993]", "[0.5]"], [[3], [511]])
         tq.kv_clear("b", name)
         assert part.get(["a"])["x"].dtype == torch.int64

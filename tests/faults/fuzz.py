@@ -169,7 +169,7 @@ def fuzz_journal(chance, cases, scratch):
     earlier = set()
     for count in range(len(sound[folder / "journal-1"]) + 1):
         (folder / "journal-1").write_bytes(b"".join(map(record, sound[folder / "journal-1"][:count])))
-        earlier.add(_replayed(folder).snapshot())
+        earlier.add(_replayed(folder).snapshot().finish())
     for _ in range(cases):
         victim, repaired = chance.choice(list(sound)), chance.random() < 0.5
         for path, bodies in sound.items():
@@ -182,7 +182,7 @@ def fuzz_journal(chance, cases, scratch):
             assert str(folder if repaired else victim) in str(error) and "MemoryError" not in str(error), error
             outcomes["repaired, refused" if repaired else "refused"] += 1
         else:
-            assert repaired or ledger.snapshot() in earlier, "damage went unnoticed"
+            assert repaired or ledger.snapshot().finish() in earlier, "damage went unnoticed"
             outcomes["repaired, read" if repaired else "read as a torn tail"] += 1
     return outcomes
 
@@ -203,7 +203,7 @@ def fuzz_checkpoints(chance, cases, scratch):
     with watched_service() as (_, client):
         for _ in range(cases):
             before, repaired = summary(client), chance.random() < 0.5
-            victim = folder / checkpoint.IMAGE if repaired else chance.choice(list(sound))
+            victim = folder / checkpoint.SNAPSHOT if repaired else chance.choice(list(sound))
             victim.write_bytes((mutate_message if repaired else mutate_bytes)(chance, sound[victim]))
             if repaired:
                 _repair(folder)

@@ -20,6 +20,22 @@ from headrace.settings import split_address
 
 ROOT = Path(__file__).parents[2]
 
+# For `at_start`. The ledger raises once it has applied a change that mentions FAIL; BREAK also damages the partition.
+FAULTY_LEDGER = """
+    from headrace.ledger.state import State
+
+    record = State.record
+
+    def record_and_fail(state, fact):
+        record(state, fact)
+        if "BREAK" in repr(fact):
+            state.partitions[fact.partition].aside.add(2**40)
+        if any(word in repr(fact) for word in ("FAIL", "BREAK", "lease timed out")):
+            raise KeyError("on purpose")
+
+    State.record = record_and_fail
+"""
+
 
 def kill(service):
     os.kill(service.pid, signal.SIGKILL)
@@ -46,6 +62,13 @@ def checked(values):
 def contents(partition):
     refs = list(partition.list())
     return checked(partition.get(refs, ["n", "x"], numpy=True)) if refs else []
+
+
+def seen(partition):
+    """What must be the same after a restart."""
+    status = partition.status()
+    progress = {name: (task.leased, task.finished) for name, task in status.tasks.items()}
+    return contents(partition), partition.list(), status.version, status.fields, status.nbytes, progress
 
 
 def memory_in_use(client):

@@ -2,23 +2,31 @@
 
 import itertools
 
+import msgspec
+
 from headrace.ledger import Caller, Ledger
-from headrace.protocol.cells import TENSOR, VARIES, Column, Form
-from headrace.protocol.commands import Write
+from headrace.protocol.cells import MIXED, TENSOR, VARIES, Column, Form, Write
 from headrace.protocol.framing import pairs, triples
+from headrace.protocol.replies import AnyReply
 from headrace.protocol.status import StoreStatus
 
 TOKENS = Form(TENSOR, "uint8", (VARIES,), listed=True)
 
 
-def store_status(number):
-    return StoreStatus(id=number, address=f"host{number}:1", capacity_bytes=2**40, ceiling_bytes=2**41)
+def received(effects):
+    """The replies as clients would get them."""
+    decode = msgspec.msgpack.Decoder(AnyReply).decode
+    return [(caller, decode(msgspec.msgpack.encode(reply))) for caller, reply in effects.replies]
+
+
+def store_status(number, capacity=2**40):
+    return StoreStatus(id=number, address=f"host{number}:1", capacity_bytes=capacity, ceiling_bytes=2 * capacity)
 
 
 class Shelves:
-    def __init__(self):
+    def __init__(self, first_blob=1):
         self.stores = {}  # store: {blob: [value of each byte, or None once trimmed]}
-        self._blobs = itertools.count(1)
+        self._blobs = itertools.count(first_blob)
 
     def write(self, columns, stores):
         """`columns` maps each field to a tuple of values for each row."""
@@ -47,7 +55,7 @@ class Shelves:
         for field, spans in zip(plan.fields, plan.spans):
             data = iter(self.bytes_of(spans, plan.homes))
             cells = [tuple(itertools.islice(data, size)) for size in field.sizes]
-            assert field.dims == field.sizes
+            assert field.dims == field.sizes or field.form.kind == MIXED
             columns[field.name] = [cells[pick] for pick in field.picks] if field.picks else cells
         return columns
 
@@ -67,8 +75,8 @@ class Shelves:
 class Bench:
     """One store, and calls that are answered at once or not at all."""
 
-    def __init__(self):
-        self.ledger, self.shelves, self.now = Ledger(), Shelves(), 0.0
+    def __init__(self, settings=None):
+        self.ledger, self.shelves, self.now = Ledger(settings), Shelves(), 0.0
         self.shelves.stores[1] = {}
         self.ledger.store_joined(store_status(1), [], 0.0)
         self._calls = itertools.count(1)
@@ -85,8 +93,12 @@ class Bench:
         return self.late.pop(caller, None)
 
     def absorb(self, effects):
-        self.late.update(effects.replies)
-        self.shelves.collect(effects.garbage)
+        while True:
+            self.late.update(received(effects))
+            self.shelves.collect(effects.garbage)
+            if not self.ledger.busy:
+                break
+            effects = self.ledger.work(self.now)
         self.ledger.validate()
 
     def write(self, columns):

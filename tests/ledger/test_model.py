@@ -148,7 +148,7 @@ def test_a_dropped_row_returns_only_the_ratio_credit_that_it_had_not_used():
     bench.call(do.Commit(partition="p", lease=used.lease, rows=used.rows))
     everything = bench.call(do.Take(partition="p", task="b"))
     bench.call(do.Drop(partition="p", lease=everything.lease, rows=everything.rows, reason="bad"))
-    assert bench.ledger.state.partitions["p"].owed == 0
+    assert bench.ledger.state.partitions["p"].policies[-1].sample_credit == 0
 
 
 def test_a_take_that_finishes_its_rows_can_be_retried_and_abandoned():
@@ -160,7 +160,7 @@ def test_a_take_that_finishes_its_rows_can_be_retried_and_abandoned():
     assert bench.call(take, caller=caller).rows == [0, 1]
     assert bench.call(take).rows == [2, 3]
     for _ in range(2):  # a client repeats this after it reconnects
-        bench.call(do.Abandon(slot=caller.slot, call=caller.call, finisher=("p", "a")))
+        bench.call(do.Abandon(slot=caller.slot, call=caller.call))
         returned = bench.call(take).rows
     assert returned == []
     assert bench.ledger.state.partitions["p"].tasks["a"].finished == 6

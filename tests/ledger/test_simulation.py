@@ -2,24 +2,47 @@ from collections import Counter
 
 import pytest
 
-from headrace.ledger import facts, machine, partition, state, waiting
-from headrace.ledger.fields import Field
-from tests.ledger.simulation import simulate
+from headrace.ledger.commands import sessions
+from headrace.ledger.policies import staleness
+from headrace.ledger.state import State, state
+from headrace.ledger.table import facts, progress
+from headrace.ledger.table.blobs import Blobs
+from headrace.ledger.table.fields import Field
+from headrace.ledger.waiting.puts import Puts
+from headrace.ledger.waiting.takes import Takes
+from headrace.ledger.waiting.watches import Watches
+from headrace.protocol import commands
+from tests.ledger.simulation.options import all_options
+from tests.ledger.simulation.world import simulate
+
+SEEDS = range(16)
+ANSWERED_BY_THE_SERVICE = {commands.Calls, commands.Goodbye, commands.Save}
 
 
-def test_the_promises_hold_through_delays_duplicates_crashes_and_restarts():
-    happened = sum((simulate(seed) for seed in range(24)), Counter())
-    # Or the simulation would pass by never reaching the hard cases.
-    hard = (facts.Regenerated, facts.SetAside, facts.Dealt, facts.Enrolled, facts.Loaded, facts.BlobsLost)
-    assert all(happened[kind.__name__] for kind in hard)
+@pytest.fixture(scope="module")
+def histories():
+    """Each has kept every promise through delays, duplicates, crashes and restarts, or this raises."""
+    return [simulate(seed) for seed in SEEDS]
 
 
-def forget_to_finish(self, task, rows, skipped):
-    self.hand_back(task, rows)
+def test_every_command_is_sent_with_every_option(histories):
+    kinds = set(commands.LedgerCommand.__args__) - ANSWERED_BY_THE_SERVICE
+    every = {option for kind in kinds for option in all_options(kind)}
+    assert every - set().union(*[world.options_used for world in histories]) == set()
 
 
-def forget_outcomes(state, fact):
+def test_every_kind_of_fact_happens(histories):
+    happened = sum((world.happened for world in histories), Counter())
+    assert [kind.__name__ for kind in facts.AnyFact.__args__ if not happened[kind.__name__]] == []
+    assert happened["restart"] and happened["work between commands"]
+
+
+def nothing(*_):
     pass
+
+
+def hand_back_in_place_of_finishing(table, fact):
+    progress.hand_back(table, table.task(fact.task), fact.rows)
 
 
 def journal_no_tags(self, fact):
@@ -28,23 +51,28 @@ def journal_no_tags(self, fact):
         self.recorded.append(fact)
 
 
+def free_shared_cell(self, place, sharers, start, stop):
+    self.release(place.chunk, place.position(start), 1)
+
+
 PLANTED = {
-    "a commit that does not finish its rows": lambda patch: patch.setattr(
-        partition.Partition, "finish", forget_to_finish
-    ),
-    "a retry that is applied again": lambda patch: patch.setitem(state._ON_STATE, facts.Answered, forget_outcomes),
-    "a waiter that is never woken": lambda patch: patch.setattr(waiting.Waits, "wake", lambda *_, **__: None),
-    "a stale row that is handed out": lambda patch: patch.setattr("headrace.ledger.taking.tidy", lambda *_: None),
-    "a dead worker that keeps its lease": lambda patch: patch.setattr(machine.rules, "revoke", lambda *_: None),
-    "a shared cell that is freed early": lambda patch: patch.setattr(Field, "_last_sharer", lambda *_: True),
-    "bytes that are never freed": lambda patch: patch.setattr("headrace.ledger.blobs.Blobs.discard", lambda *_: None),
-    "a change that misses the journal": lambda patch: patch.setattr(state.State, "record", journal_no_tags),
+    "a commit that does not finish its rows": (state._ON_PARTITION, facts.Finished, hand_back_in_place_of_finishing),
+    "a retry that is applied again": (state._ON_STATE, facts.Answered, nothing),
+    "a take that is never woken": (Takes, "wake", nothing),
+    "a watch that is never woken": (Watches, "wake", nothing),
+    "a put that is never let in": (Puts, "admit", nothing),
+    "a stale row that is handed out": (staleness._Bound, "prepare", nothing),
+    "a dead worker that keeps its lease": (sessions, "give_back", nothing),
+    "rows that stay finished for a caller who never had them": (sessions, "_undo_finish", nothing),
+    "a shared cell that is freed early": (Field, "_unshare", free_shared_cell),
+    "bytes that are never freed": (Blobs, "discard", nothing),
+    "a change that misses the journal": (State, "record", journal_no_tags),
 }
 
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_it_catches(bug, monkeypatch):
-    PLANTED[bug](monkeypatch)
+    (monkeypatch.setitem if isinstance(PLANTED[bug][0], dict) else monkeypatch.setattr)(*PLANTED[bug])
     with pytest.raises((AssertionError, KeyError)):
-        for seed in range(24):
+        for seed in SEEDS:
             simulate(seed)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from headrace.ledger import Ledger, contents, moves
+from headrace.ledger import Ledger
+from headrace.ledger.diagnostics import contents
+from headrace.ledger.table import moves
 from headrace.protocol import commands
 from headrace.protocol.commands import NewRows
 from tests.ledger.bench import Bench
@@ -84,7 +86,7 @@ def test_many_stuck_keys_are_counted_and_the_longest_named(train):
 def test_after_a_restart_tags_count_as_new(train):
     train.put(0, ["a", "b"], status="running")
     train.put(1, ["b"], status="finished")
-    snapshot, train.ledger = train.ledger.snapshot(), Ledger(now=1000)
+    snapshot, train.ledger = train.ledger.snapshot().finish(), Ledger(now=1000)
     train.ledger.restore(snapshot)
     assert train.contents(1100).stuck == 0
     train.clear(1100, ["b"])

@@ -13,7 +13,6 @@ from headrace.scheduling import pools
 from headrace.scheduling.pools import Ordered, Uniform, Weighted
 
 KINDS = {
-    "by item": (Ordered, lambda rng: None),
     "by key": (Ordered, lambda rng: (rng.randrange(5), rng.choice("ab"))),
     "uniform": (Uniform, lambda rng: None),
     "weighted": (Weighted, lambda rng: rng.choice([0.0, 1e-30, 0.1, 3.0, 1e30])),
@@ -50,7 +49,7 @@ def test_agrees_with_a_dict_through_any_history(kind, make_key, monkeypatch):
         assert len(pool) == len(model)
         assert sorted(items) == sorted(model)
         if kind is Ordered:
-            assert items == sorted(model, key=lambda item: (model[item] or (), item))
+            assert items == sorted(model, key=lambda item: (model[item], item))
             assert all(pool.chance(item) == 1 for item in items)
         elif model:
             assert sum(map(pool.chance, model)) == pytest.approx(1)

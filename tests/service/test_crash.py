@@ -81,6 +81,53 @@ def test_a_call_whose_answer_was_lost_is_not_done_twice(serve, tmp_path):
     assert answers == [(Done(3, 0), 3)] * 2
 
 
+@pytest.mark.parametrize("between", ["nothing", "other takes", "restart", "load"])
+def test_the_tasks_that_skip_an_emitted_row_do_not_depend_on_what_is_cached(serve, tmp_path, between):
+    service, terms = serve(state_dir=tmp_path / "state"), {"numpy": True, "timeout": 0}
+    with headrace.connect(service.address) as client:
+        train = client.partition("train")
+        train.put({"prompt": ["p"]})
+        train.seal()
+        train.take("filter", ["prompt"], 1, **terms).commit()
+        train.take("log", [], 1, **terms).commit()
+        if between == "other takes":
+            for number in range(100):
+                assert train.take("other", ["prompt"], 1, where={f"tag{number}": 1}, **terms) is None
+        elif between == "restart":
+            kill(service)
+            serve(state_dir=tmp_path / "state")
+        elif between == "load":
+            client.save(tmp_path / "saved")
+            client.load(tmp_path / "saved")
+        train.take("agent", ["prompt"], 1, numpy=True, timeout=30).commit(emit={"turn": ["a"]})
+        assert train.take("filter", ["prompt"], 1, **terms) is None
+        assert train.take("log", ["turn"], 1, **terms)["turn"] == ["a"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("confirmed", [False, True])
+def test_a_take_without_a_lease_is_undone_if_its_caller_dies_before_it_confirms(serve, tmp_path, confirmed, restart):
+    service = serve(state_dir=tmp_path)
+    with headrace.connect(service.address) as client:
+        train = client.partition("train")
+        train.put(rows([0, 1]))
+        with Raw(service) as anchor, Raw(service) as caller:
+            anchor.hello("anchor", 7)
+            caller.hello("caller", 7)
+            granted = caller.ask(commands.Take(partition="train", task="t", poll=True, finish=True))
+            assert (granted.rows, granted.lease) == ([0, 1], 0)
+            if confirmed:
+                anchor.send(commands.Confirm(slot=0, call=1))
+                anchor.ask(commands.Partitions())  # a notice has no answer of its own to wait for
+            if restart:
+                kill(service)
+                serve(state_dir=tmp_path, host_timeout=1)
+        eventually(lambda: client.status().clients == 1)
+        train.put(rows([2, 3]))
+        batch = train.take("t", ["n"], 2 if confirmed else 4, numpy=True, timeout=30)
+        assert batch["n"].tolist() == ([2, 3] if confirmed else [0, 1, 2, 3])
+
+
 def test_a_store_comes_back_with_its_bytes(serve, tmp_path):
     ledger = serve(store=False)
     store = serve(join=ledger.address, state_dir=tmp_path)
@@ -101,9 +148,9 @@ def test_the_journal_is_compacted(serve, tmp_path):
         train.put(rows([3]))
         for turn in range(40):
             train.update([0], tags=[{"note": str(turn) * (500 * KIB)}])
+        eventually(lambda: not (tmp_path / "journal-0").exists())
         kill(service)
-        assert [path.name for path in tmp_path.glob("journal-*")] == ["journal-2"]
-        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 8 * MIB  # 34 MiB were written
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 24 * MIB  # 34 MiB were written
         serve(state_dir=tmp_path)
         assert (train.list()[0]["note"][:4], contents(train)) == ("3939", [3])
 

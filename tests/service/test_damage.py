@@ -80,7 +80,7 @@ def test_an_emptied_journal_after_a_snapshot_is_refused_without_a_note(serve, tm
 def test_an_older_journal_does_not_pass_for_the_current_one(tmp_path):
     journal = put_a_row(tmp_path, 1)[0]
     older = (tmp_path / "journal-0").read_bytes()
-    journal.compact()
+    asyncio.run(journal.compact())
     for path in tmp_path.glob("*-1"):
         path.unlink()
     (tmp_path / "journal-0").write_bytes(older)
@@ -104,6 +104,25 @@ def test_a_power_cut_may_take_only_what_was_not_flushed(tmp_path, monkeypatch, f
         assert put_a_row(tmp_path, 1)[1] == 1
     else:
         with pytest.raises(headrace.CorruptData, match="cut short"):
+            Journal(tmp_path, Ledger(), False)
+
+
+@pytest.mark.parametrize("power_cut", [True, False])
+def test_a_new_snapshot_that_lost_its_end_gives_way_to_the_older_files_after_a_power_cut(
+    tmp_path, monkeypatch, power_cut
+):
+    async def never_flushed(_):
+        raise OSError
+
+    monkeypatch.setattr(Journal, "_flush", never_flushed)
+    asyncio.run((journal := put_a_row(tmp_path, 1)[0]).compact())
+    journal.append([])
+    os.truncate(tmp_path / "snapshot-1", (tmp_path / "snapshot-1").stat().st_size - 1)
+    if power_cut:
+        monkeypatch.setattr(progress, "mount_id", lambda _: "after the reboot")
+        assert put_a_row(tmp_path, 2)[1] == 2
+    else:
+        with pytest.raises(headrace.CorruptData, match="snapshot-1"):
             Journal(tmp_path, Ledger(), False)
 
 

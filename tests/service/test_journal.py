@@ -1,5 +1,6 @@
 """The moments of the journal's life that a kill from outside cannot aim at."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def put_a_row(folder, call, fsync=False):
 
 @pytest.mark.parametrize("step", range(5))
 def test_a_crash_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch, step):
-    put_a_row(tmp_path, 1)[0].compact()
+    asyncio.run(put_a_row(tmp_path, 1)[0].compact())
     journal, steps = put_a_row(tmp_path, 2)[0], iter(range(9))
 
     def counted(real):
@@ -40,7 +41,7 @@ def test_a_crash_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(Crash):
         for owner, name in ((os, "fsync"), (Path, "rename"), (Path, "unlink")):
             patch.setattr(owner, name, counted(getattr(owner, name)))
-        journal.compact()
+        asyncio.run(journal.compact())
     assert put_a_row(tmp_path, 3)[1] == 3
     assert sorted(name.partition("-")[0] for name in os.listdir(tmp_path)) == ["journal", "progress", "snapshot"]
 

@@ -54,6 +54,58 @@ def test_a_put_waits_for_room_and_nothing_is_evicted(small):
     assert contents(train) == [*range(1, 10), 11]
 
 
+def test_a_large_put_that_waits_goes_in_before_later_small_ones(at_start, serve):
+    at_start("import headrace.ledger.waiting.puts as puts; puts.PATIENCE_SECONDS = 600.0")
+    with ThreadPoolExecutor() as pool, headrace.connect(serve(capacity_bytes=MIB).address) as client:
+        train, puts = client.partition("train"), []
+        old = train.put(rows(range(10), CELL))
+        for numbers in ([10, 11, 12], [13], [14]):
+            puts.append(pool.submit(train.put, rows(numbers, CELL)))
+            eventually(lambda: client.status().waiting_puts == len(puts))
+        train.delete(old[:2])
+        with pytest.raises(headrace.Timeout, match="an earlier put, which goes first"):
+            train.put(rows([15], CELL), timeout=0.05)
+        assert (client.status().waiting_puts, train.count()) == (3, 8)
+        for put, row in zip(puts, old[2:]):
+            train.delete([row])
+            put.result(30)
+        assert contents(train) == list(range(5, 15))
+
+
+def test_small_puts_pass_a_large_one_in_the_end_if_the_reader_needs_them_to_free_any_room(serve):
+    with ThreadPoolExecutor() as pool, headrace.connect(serve(capacity_bytes=MIB).address) as client:
+        train = client.partition("train", tasks=["update"])
+        train.put(rows(range(9), CELL))
+        large = pool.submit(train.put, rows([10, 11, 12], CELL))
+        eventually(lambda: client.status().waiting_puts)
+        train.put(rows([9], CELL), timeout=30)
+        train.take("update", ["n"], 10, numpy=True, timeout=30).commit()
+        large.result(30)
+        assert contents(train) == [10, 11, 12]
+
+
+def long_tags(count):
+    return [{"note": str(number % 10) * CELL} for number in range(count)]
+
+
+@pytest.mark.parametrize("call", ["put", "update"])
+def test_tags_have_a_budget_too(small, call):
+    train = small.partition("train")
+    old = train.put(rows(range(10)), tags=long_tags(10) if call == "put" else None)
+    if call == "update":
+        train.update(old, tags=long_tags(10))
+    with pytest.raises(headrace.Timeout, match=r"the ledger is full, with .* of tags"):
+        train.put(rows([10]), tags=long_tags(1), timeout=0.05)
+    with pytest.raises(headrace.OutOfSpace, match=r"a put with tags of .* is larger than the whole budget"):
+        train.put(rows(range(11)), tags=long_tags(11))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(train.put, rows([11]), tags=long_tags(1), timeout=60)
+        eventually(lambda: small.status().waiting_puts)
+        train.delete(old[:1])
+        waiting.result()
+    assert contents(train) == [*range(1, 10), 11]
+
+
 def test_a_put_larger_than_the_budget_fails_at_once(small):
     train = small.partition("train")
     train.put(rows([0]))

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -24,18 +23,6 @@ import ctypes
 find = ctypes.CDLL.__getitem__
 ctypes.CDLL.__getitem__ = lambda self, name: find(self, "no such function" if name == "memfd_create" else name)
 """
-
-
-@pytest.fixture
-def at_start(tmp_path, monkeypatch):
-    """Source that each new Python process runs first."""
-
-    def write(source):
-        (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(source))
-        monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-
-    return write
 
 
 @pytest.mark.parametrize("system", [OLD_BUILD, OLD_BUILD + OLD_GLIBC], ids=["old Python", "old glibc too"])

@@ -15,7 +15,7 @@ from headrace.cli import cells
 from headrace.cli.arrow import Numbers, Objects
 from headrace.cli.sources import Source
 from headrace.errors import InvalidType, NotFound
-from headrace.ledger.lookup import near
+from headrace.ledger.commands.lookup import near
 from headrace.protocol import commands
 from headrace.protocol.replies import Table
 from headrace.settings import MIB

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from headrace.cli import cells
@@ -13,8 +14,10 @@ from headrace.cli.observer import Observer
 from headrace.client import checkpoint
 from headrace.columns import ReadOptions, decode
 from headrace.errors import CorruptData
-from headrace.ledger import reading, restoring
+from headrace.ledger.commands import read
+from headrace.ledger.recovery import loading, restoring
 from headrace.ledger.state import State
+from headrace.ledger.table.locating import locate
 from headrace.protocol import commands
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Table, Texts
@@ -55,17 +58,17 @@ class Checkpoint:
         self._folder, self._files = checkpoint.read_manifest(inner if is_dropins else path)
         self._sums: dict[int, Sequence[int]] = {}
         self._state = State()
-        restoring.restore(self._state, restoring.decode(checkpoint.read_file(self._folder, self._files[0])))
+        restoring.restore(self._state, loading.decode(checkpoint.read_file(self._folder, self._files[0])))
 
     def partitions(self) -> list[str]:
         return list(self._state.partitions)
 
     def describe(self, command: commands.Describe) -> Table:
-        return reading.describe(self._state, command)
+        # Encoded and decoded, as a reply is, because the ledger hands on tags without opening them.
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(read.describe(self._state, command)), type=Table)
 
     def read(self, partition: str, field: str, rows: list[int], partial: bool) -> Any:
-        known = self._state.partitions[partition]
-        plan = reading.locate(known, known.find(rows), [field], [field] if partial else [])
+        plan = locate(self._state.partitions[partition].fields, rows, [field], [field] if partial else [])
         buffer, at = np.empty(sum(plan.spans[0][2::3]), np.uint8), 0
         for pack, offset, size in triples(plan.spans[0]):
             self._read_into(buffer.data[at : at + size], pack, offset)

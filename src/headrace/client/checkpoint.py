@@ -1,4 +1,4 @@
-"""A checkpoint is a folder: `manifest.json`, `rows.msgpack` (the ledger's image) and `data-N.bin` (live cells).
+"""A checkpoint is a folder: `manifest.json`, `rows.msgpack` (the ledger's snapshot) and `data-N.bin` (live cells).
 
 The client writes and reads the files, so the path is the caller's and the service needs no shared file system.
 """
@@ -24,16 +24,16 @@ from headrace.client.sending import Staging
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace
 from headrace.protocol import commands
-from headrace.protocol.commands import Write
+from headrace.protocol.cells import Write
 from headrace.protocol.replies import Done, Gone, Saved, StoreList
 from headrace.protocol.types import Positive
 from headrace.settings import FORMAT
 from headrace.store.disk import write_synced
 from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
-MANIFEST, IMAGE = "manifest.json", "rows.msgpack"
+MANIFEST, SNAPSHOT = "manifest.json", "rows.msgpack"
 _PACK = re.compile(r"data-[0-9]{5,}\.bin")
-_IMAGE_START = re.compile(rb"[\x80-\x8f]\xa7service.{1,9}\xa8next_row", re.DOTALL)  # its first two keys
+_SNAPSHOT_START = re.compile(rb"[\x80-\x8f]\xa7service.{1,9}\xa8next_row", re.DOTALL)  # its first two keys
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -44,7 +44,7 @@ class _File(Struct, forbid_unknown_fields=True):
 
 class _Manifest(Struct, forbid_unknown_fields=True):
     format: int
-    files: list[_File]  # the image, then the packs in order
+    files: list[_File]  # the snapshot, then the packs in order
     crc32: int = 0  # of this record with 0 here
 
     def checksum(self) -> int:
@@ -58,13 +58,13 @@ class _Format(Struct):
 def contents(folder: Path) -> list[Path]:
     """The files of a checkpoint, or of what an interrupted save left. Raises `Foreign` if anything else is there.
 
-    Names prove nothing. A sound manifest lists the files; without one, the image must begin as ours do.
+    Names prove nothing. A sound manifest lists the files; without one, the snapshot must begin as ours do.
     """
     found = {entry.name: entry for entry in entries(folder)}
     for name, entry in found.items():
-        if not entry.is_file() or not (name in (MANIFEST, IMAGE) or _PACK.fullmatch(name)):
+        if not entry.is_file() or not (name in (MANIFEST, SNAPSHOT) or _PACK.fullmatch(name)):
             raise Foreign(folder, entry)
-    ours, proof = set(found) if _has_image(found) else set(), IMAGE
+    ours, proof = set(found) if _has_snapshot(found) else set(), SNAPSHOT
     with suppress(CorruptData, NoCheckpoint):
         ours, proof = {MANIFEST, *(file.name for file in read_manifest(folder)[1])}, MANIFEST
     for name in sorted(found.keys() - ours):
@@ -72,12 +72,12 @@ def contents(folder: Path) -> list[Path]:
     return sorted(found.values(), key=lambda entry: entry.name == proof)
 
 
-def _has_image(found: dict[str, Path]) -> bool:
-    if IMAGE not in found:
+def _has_snapshot(found: dict[str, Path]) -> bool:
+    if SNAPSHOT not in found:
         return False
-    with found[IMAGE].open("rb") as file:
+    with found[SNAPSHOT].open("rb") as file:
         start = file.read(32)
-    return bool(_IMAGE_START.match(start)) if start else len(found) == 1  # a save begins by making it
+    return bool(_SNAPSHOT_START.match(start)) if start else len(found) == 1  # a save begins by making it
 
 
 def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
@@ -102,9 +102,9 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
         channel = yield from session.ledger.acquire()
         try:  # the stores keep the bytes of this moment for as long as the channel is open
             saved = expect((yield from session.exchange(channel, ticket, commands.Save())), Saved)
-            image = bytearray(channel.payload_left)
-            yield from channel.receive_payload([memoryview(image)])
-            files = [_write(draft, IMAGE, image)]
+            snapshot = bytearray(channel.payload_left)
+            yield from channel.receive_payload([memoryview(snapshot)])
+            files = [_write(draft, SNAPSHOT, snapshot)]
             for number, spans in enumerate(saved.packs, 1):
                 [pack] = yield from gather(session, ticket, [spans], {blob: saved.homes[blob] for blob in spans[::3]})
                 files.append(_write(draft, f"data-{number:05}.bin", pack.data))
@@ -140,7 +140,7 @@ def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
     folder = Path(path).expanduser().resolve()
     if not folder.exists() and (beside(folder, "old") / MANIFEST).exists():
         folder = beside(folder, "old")
-    if not (folder / MANIFEST).exists() and not (folder / IMAGE).exists():
+    if not (folder / MANIFEST).exists() and not (folder / SNAPSHOT).exists():
         raise NoCheckpoint(f"there is no checkpoint at {folder}: it has no {MANIFEST}")
     data = _read(folder / MANIFEST)
     try:
@@ -149,7 +149,7 @@ def read_manifest(path: str | os.PathLike[str]) -> tuple[Path, list[_File]]:
         manifest = msgspec.json.decode(data, type=_Manifest)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise CorruptData(f"{folder / MANIFEST} is damaged: {error}") from None
-    expected = [IMAGE, *(f"data-{number:05}.bin" for number in range(1, len(manifest.files)))]
+    expected = [SNAPSHOT, *(f"data-{number:05}.bin" for number in range(1, len(manifest.files)))]
     if manifest.crc32 != manifest.checksum() or [file.name for file in manifest.files] != expected:
         raise CorruptData(f"{folder / MANIFEST} is damaged: its checksum does not match")
     return folder, manifest.files
@@ -168,8 +168,8 @@ def read_file(folder: Path, file: _File) -> bytes:
 @in_thread
 def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     """All the bytes go to the stores, beside the live ones, before the ledger swaps its state in one step."""
-    folder, (image_file, *packs) = read_manifest(path)
-    image = read_file(folder, image_file)
+    folder, (snapshot_file, *packs) = read_manifest(path)
+    snapshot = read_file(folder, snapshot_file)
 
     def step(ticket: Ticket) -> Operation[None]:
         stores = expect((yield from session.ask(session.ledger, ticket, commands.Stores())), StoreList).stores
@@ -189,7 +189,7 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
                 writes.append(Write([], file.size))
                 yield from staging.stage(writes[-1], [memoryview(data)], homes, overdraw=True)
                 yield from staging.allow_spill(writes[-1])
-            reply = yield from session.exchange(channel, ticket, commands.Load(packs=writes), [memoryview(image)])
+            reply = yield from session.exchange(channel, ticket, commands.Load(packs=writes), [memoryview(snapshot)])
         finally:
             staging.finish(claimed=isinstance(reply, Done))
             channel.close()
@@ -198,6 +198,6 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
         try:
             expect(reply, Done)
         except CorruptData as error:
-            raise CorruptData(f"{folder / IMAGE} is damaged: {error}") from None
+            raise CorruptData(f"{folder / SNAPSHOT} is damaged: {error}") from None
 
     yield from session.perform(step)

@@ -68,13 +68,17 @@ def take(
 
     while True:
         try:
-            return (yield from session.perform(step, command.timeout))
+            taken = yield from session.perform(step, command.timeout)
         except BaseException as error:
             for ticket in tickets:
-                session.abandon(ticket, (command.partition, command.task or "") if command.finish else None)
+                session.abandon(ticket, command.finish)
             # Rows that went down with their store on the way here have been dropped, so there may be others.
-            if not (tickets and isinstance(error, StaleHandle) and command.ranks is None):
+            if not (tickets and isinstance(error, StaleHandle)):
                 raise
+        else:
+            if taken is not None and command.finish and taken[0].rows and not taken[0].lease:
+                session.confirm(tickets[0])
+            return taken
 
 
 def _request(

@@ -15,7 +15,7 @@ from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import Error, InvalidArgument, OutOfSpace
 from headrace.protocol import commands, storage
-from headrace.protocol.commands import Write
+from headrace.protocol.cells import Write
 from headrace.protocol.framing import pairs
 from headrace.protocol.options import PartitionSettings
 from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Opened, Reply, Reserved, Table
@@ -136,7 +136,7 @@ def send(
     asked_for_room: list[Ticket] = []
 
     def step(ticket: Ticket) -> Operation[Reply]:
-        admitted = False
+        admitted, request = False, commands.ReserveSpace(partition=command.partition, rows=0)
         while True:
             stores = (yield from session.targets(ticket)) if sized else []
             reply = yield from _attempt(session, ticket, command, sized, stores, admitted, adds_rows)
@@ -146,7 +146,10 @@ def send(
                 return reply
             if commands.may_add_rows(command):
                 asked_for_room[:] = [ticket]
-                yield from _be_admitted(session, ticket, command, sum(v.write.nbytes for v in sized), stores, timeout)
+                request.nbytes, request.stores = sum(each.write.nbytes for each in sized), stores
+                request.tag_bytes = max(request.tag_bytes, reply.tag_bytes)
+                request.timeout = timeout if timeout is None else ticket.remaining()
+                yield from _reserve_space(session, ticket, command, request)
             admitted = True
 
     try:
@@ -195,23 +198,16 @@ def _attempt(
         session.ledger.release(channel) if reply is not None else channel.close()
 
 
-def _be_admitted(
-    session: Session,
-    ticket: Ticket,
-    command: commands.Put | commands.Update,
-    nbytes: int,
-    stores: list[int],
-    timeout: float | None,
+def _reserve_space(
+    session: Session, ticket: Ticket, command: commands.Put | commands.Update, request: commands.ReserveSpace
 ) -> Operation[None]:
     ask: Callable[[commands.Command], Operation[Reply]] = partial(session.ask, session.ledger, ticket)
-    admit = commands.ReserveSpace(partition=command.partition, rows=0, nbytes=nbytes, stores=stores)
-    admit.timeout = timeout if timeout is None else ticket.remaining()
     if isinstance(command, commands.Put):
         new = command.rows
-        admit.rows, admit.groups, admit.repeat = new.count * new.repeat, new.groups, new.repeat
+        request.rows, request.groups, request.repeat = new.count * new.repeat, new.groups, new.repeat
     else:
         found = yield from ask(commands.Describe(partition=command.partition, rows=command.rows, missing_ok=True))
-        admit.rows = len(command.rows) - (len(found.rows) if isinstance(found, Table) else 0)
-        if not admit.rows:
+        request.rows = len(command.rows) - (len(found.rows) if isinstance(found, Table) else 0)
+        if not request.rows:
             return  # it only changes rows, as a commit does
-    expect((yield from ask(admit)), Done)
+    expect((yield from ask(request)), Done)

@@ -103,6 +103,7 @@ class Session:
         self._anchor: Channel | None = None
         self._anchoring = threading.Lock()
         self._abandoned: list[commands.Abandon] = []
+        self._confirmed: dict[int, commands.Confirm] = {}  # the latest of each slot, to repeat after a restart
         self._calls, self._slots, self._free_slots = itertools.count(1), itertools.count(), list[int]()
 
     def _hello(self, role: Literal["anchor", "caller", "guest"]) -> Hello:
@@ -147,7 +148,7 @@ class Session:
                 old.hang_up()
             self.ledger.drop_idle()
             abandoned, self._abandoned = self._abandoned, []
-            for message in abandoned:
+            for message in [*abandoned, *self._confirmed.copy().values()]:
                 channel.post(message)
             if first and self.welcome.durable:
                 threading.Thread(target=self._keep_anchored, name="headrace-anchor", daemon=True).start()
@@ -169,14 +170,20 @@ class Session:
                 except Error:
                     return  # the caller's next call meets the same error
 
-    def abandon(self, ticket: Ticket, finisher: tuple[str, str] | None = None) -> None:
+    def abandon(self, ticket: Ticket, finishes: bool = False) -> None:
         """Gives back whatever this call was or will be granted."""
-        message = commands.Abandon(slot=ticket.slot, call=ticket.call, finisher=finisher)
-        if finisher is not None:
+        message = commands.Abandon(slot=ticket.slot, call=ticket.call)
+        if finishes:
             with suppress(ValueError):  # the slot's next call could overtake this, and erase what is to be undone
                 self._free_slots.remove(ticket.slot)
         if self.welcome.durable:
             self._abandoned = [*self._abandoned[-255:], message]  # the service may be down; a repeat is harmless
+        if self._anchor is not None and not self.closed:
+            self._anchor.post(message)
+
+    def confirm(self, ticket: Ticket) -> None:
+        """The caller has the rows that this take has finished. Until the ledger hears so, our death undoes that."""
+        message = self._confirmed[ticket.slot] = commands.Confirm(slot=ticket.slot, call=ticket.call)
         if self._anchor is not None and not self.closed:
             self._anchor.post(message)
 

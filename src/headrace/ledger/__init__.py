@@ -4,7 +4,7 @@ Handlers check a command and decide. They change nothing themselves, but record 
 out. The journal holds those facts, so replaying it never depends on how a later release would have decided.
 """
 
-from headrace.ledger.machine import Effects, Ledger
-from headrace.ledger.records import Caller
+from headrace.ledger.ledger import Effects, Ledger
+from headrace.ledger.state import Caller
 
 __all__ = ["Caller", "Effects", "Ledger"]

@@ -1,8 +1,16 @@
-"""What the ledger knows about values: their form and size, never their bytes."""
+"""What the ledger knows about values: their form and size, never their bytes.
+
+`Form`, `Column` and `Write` are stored too, by position: add fields only at the end, with defaults.
+"""
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from headrace.protocol.types import Natural
+from headrace.settings import MAX_FIELDS
 
 TENSOR = "tensor"  # raw C-order elements of a dtype that torch has, named as torch names it
 ARRAY = "array"  # raw C-order elements that come back as numpy arrays
@@ -44,6 +52,15 @@ class Column(Struct, array_like=True, gc=False):
     def element_dtype(self) -> str:
         """Empty if the column has no elements: `torch.tensor([])` is float32 only by accident."""
         return self.form.dtype if (self.sizes if isinstance(self.sizes, int) else any(self.sizes)) else ""
+
+
+class Write(Struct, array_like=True):
+    """The values of one call, and where their bytes lie."""
+
+    columns: Annotated[list[Column], Meta(max_length=MAX_FIELDS)]
+    nbytes: Natural = 0
+    blob: Natural = 0
+    stores: Annotated[list[int], Meta(max_length=8)] = []
 
 
 class Cells(Struct, array_like=True, gc=False):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, TypeGuard
 
 from msgspec import Meta, Struct
 
-from headrace.protocol.cells import Column
+from headrace.protocol.cells import Write
 from headrace.protocol.options import Order, PartitionSettings, Ranks
 from headrace.protocol.types import (
     GroupNames,
@@ -23,16 +23,7 @@ from headrace.protocol.types import (
     Seconds,
     Where,
 )
-from headrace.settings import MAX_FIELDS, MAX_ROWS_PER_CALL
-
-
-class Write(Struct, array_like=True):
-    """The values of one call, and where their bytes lie."""
-
-    columns: Annotated[list[Column], Meta(max_length=MAX_FIELDS)]
-    nbytes: Natural = 0
-    blob: Natural = 0
-    stores: Annotated[list[int], Meta(max_length=8)] = []
+from headrace.settings import MAX_ROWS_PER_CALL
 
 
 class NewRows(Struct, omit_defaults=True):
@@ -79,6 +70,7 @@ class ReserveSpace(Creating, kw_only=True):
     repeat: RowCount = 1
     nbytes: Natural = 0
     stores: list[int] = []
+    tag_bytes: Natural = 0
     timeout: Seconds | None = None
 
 
@@ -129,7 +121,7 @@ class Take(OnPartition, kw_only=True):
     read: Literal["values", "shapes", "nothing"] = "values"
     peek: bool = False  # wait, but lease nothing
     poll: bool = False  # rather than wait, grant no rows
-    finish: bool = False  # where it can, finish the rows in place of leasing them, which saves the commit's trip
+    finish: bool = False  # where it can, finish the rows in place of leasing them; a `Confirm` must follow
     until: Literal["end", "step"] = "end"
     instance: int | None = None  # the stream ends if the partition has been cleared since this one
     outlasts_clear: bool = False  # the wait goes on, for a new partition of this name
@@ -304,12 +296,19 @@ class CallSampler(Command, kw_only=True):
     timeout: Seconds | None = None
 
 
-class Abandon(Command, kw_only=True):
-    """The caller stopped waiting for this call, and will never see what it was granted. Has no reply."""
+class Notice(Command, kw_only=True):
+    """News about another call. It has no reply."""
 
     slot: int
     call: int
-    finisher: tuple[Name, Name] | None = None  # the partition and task of a take with `finish`
+
+
+class Abandon(Notice, kw_only=True):
+    """The caller stopped waiting for that call, and will never see what it was granted."""
+
+
+class Confirm(Notice, kw_only=True):
+    """The caller has the rows that that take finished, so they stay finished if it dies."""
 
 
 class Goodbye(Command, kw_only=True):
@@ -317,20 +316,21 @@ class Goodbye(Command, kw_only=True):
 
 
 class Save(Command, kw_only=True):
-    """The reply's payload is an image. Its bytes stay readable until this connection's next call."""
+    """The reply's payload is a snapshot. Its bytes stay readable until this connection's next call."""
 
 
 class Load(Command, kw_only=True):
-    """The payload is an image, and `packs` holds its bytes."""
+    """The payload is a snapshot, and `packs` holds its bytes."""
 
     packs: list[Write]
-    image: bytes = b""  # filled in from the payload
+    snapshot: bytes = b""  # filled in from the payload
 
 
 LedgerCommand = (
-    Open | Put | ReserveSpace | Update | Take | SkipBatch | Commit | Release | Drop | Get | Segments | Describe | List | Count
-    | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status | Why
-    | History | Stores | NextSamplerRequest | CallSampler | Abandon | Goodbye | Save | Load | Changed | Calls
+    Open | Put | ReserveSpace | Update | Take | SkipBatch | Commit | Release | Drop | Get | Segments | Describe | List
+    | Count | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status
+    | Why | History | Stores | NextSamplerRequest | CallSampler | Abandon | Confirm | Goodbye | Save | Load | Changed
+    | Calls
 )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from headrace.errors import InvalidArgument, InvalidType
 
-# Body size, slot, call, payload size. Replies carry the edition of the store list in place of the slot.
+# Body size, slot, call, payload size. Replies carry the version of the store list in place of the slot.
 HEADER = struct.Struct("<IIQQ")
 MAX_BUFFERS = 1024  # that one sendmsg accepts
 

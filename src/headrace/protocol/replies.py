@@ -38,9 +38,9 @@ class Failed(Reply):
 
 
 class NoRoom(Reply):
-    """Nothing happened. Ask to be admitted, then try again."""
+    """Nothing happened. Reserve space, then try again."""
 
-    rows: int = 0  # that the call would add, if the caller cannot know
+    tag_bytes: int = 0  # that the call's tags take in the ledger
 
 
 class Gone(Reply):
@@ -167,7 +167,7 @@ class Usage(Reply):
 
 
 class SamplerRequest(Reply):
-    """For a sampler's process. Without a partition, it is a consultation."""
+    """For a sampler's process. Without a partition, it is a `CallSampler`."""
 
     id: int
     args: bytes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 
@@ -73,7 +75,7 @@ class Event(Struct, array_like=True, gc=False):
     time: float
     what: str
     partition: str
-    rows: list[int]  # or, with `count`, the first of that many consecutive ids
+    rows: Sequence[int]  # or, with `count`, the first of that many consecutive ids
     count: int = 0
     task: str = ""
     worker: str = ""

@@ -70,7 +70,7 @@ class Ping(Command, kw_only=True):
     """Answered with the store's usage."""
 
 
-class Farewell(Command, kw_only=True):
+class ShuttingDown(Command, kw_only=True):
     """The ledger is stopping on request. Has no reply."""
 
 
@@ -98,4 +98,4 @@ class Copy(Command, kw_only=True):
 
 
 StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin
-StoreOrder = Claim | Discard | Ping | Farewell | Survey | Copy
+StoreOrder = Claim | Discard | Ping | ShuttingDown | Survey | Copy

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import random
+from array import array
 from bisect import bisect_left, insort
 from collections.abc import Generator
 from typing import Any, Protocol
 
 from headrace.errors import InvalidArgument
+from headrace.scheduling.paged import PagedDict
 
 _CHUNK = 512  # entries in one sorted run: few enough that shifting them costs less than a Python call
 _SCALE = 2.0**-40  # exact, and keeps the sum of any finite weights finite
@@ -31,24 +33,22 @@ class Pool(Protocol):
 
 
 class Ordered:
-    """Smallest key first, ties by item. Keys are all `None`, or all tuples that compare with each other."""
+    """Smallest key first, ties by item. Keys are tuples that compare with each other."""
 
-    __slots__ = ("_bounds", "_chunks", "_entries", "_size")
+    __slots__ = ("_bounds", "_chunks", "_entries")
 
     def __init__(self) -> None:
-        # One sorted sequence, cut into chunks. An entry is the bare item, or (key, item).
-        self._chunks: list[list[Any]] = []
+        self._chunks: list[list[tuple[Any, ...]]] = []  # one sorted sequence of (*key, item), cut into chunks
         self._bounds: list[Any] = []  # for each chunk: at least its last entry, and below the next chunk's first
-        self._entries: dict[int, tuple[Any, int]] = {}  # only for items with keys
-        self._size = 0
+        self._entries = PagedDict[tuple[Any, ...]]()
 
     def __len__(self) -> int:
-        return self._size
+        return len(self._entries)
 
-    def add(self, item: int, key: Any = None) -> None:
-        if key is not None and any(part != part for part in key):
+    def add(self, item: int, key: Any) -> None:
+        if any(part != part for part in key):
             raise InvalidArgument(f"cannot order by {key!r}: NaN has no place in an order")
-        entry: Any = item if key is None else (key, item)
+        entry = self._entries[item] = (*key, item)
         chunks, bounds = self._chunks, self._bounds
         if bounds and entry <= bounds[-1]:
             at = bisect_left(bounds, entry)
@@ -63,35 +63,32 @@ class Ordered:
         else:
             chunks.append([entry])
             bounds.append(entry)
-        if key is not None:
-            self._entries[item] = entry
-        self._size += 1
 
     def discard(self, item: int) -> None:
-        entry: Any = self._entries.pop(item, None) if self._entries else item
-        if entry is None:
+        if item not in self._entries:
             return
-        at = bisect_left(self._bounds, entry)
-        if at == len(self._bounds):
-            return
+        at = bisect_left(self._bounds, entry := self._entries.pop(item))
         chunk = self._chunks[at]
-        index = 0 if chunk[0] == entry else bisect_left(chunk, entry)
-        if index < len(chunk) and chunk[index] == entry:
-            del chunk[index]
-            self._size -= 1
-            if not chunk:
-                del self._chunks[at], self._bounds[at]
+        del chunk[0 if chunk[0] is entry else bisect_left(chunk, entry)]
+        if not chunk:
+            del self._chunks[at], self._bounds[at]
 
     def draw(self, rng: random.Random) -> Generator[int, None, None]:
         for chunk in self._chunks:
-            if self._entries:
-                for _, item in chunk:
-                    yield item
-            else:
-                yield from chunk
+            for entry in chunk:
+                yield entry[-1]
 
     def chance(self, item: int) -> float:
         return 1.0
+
+
+def shuffled(items: Any, rng: random.Random) -> Generator[int, None, None]:
+    """A Fisher-Yates shuffle of anything that can be indexed. It notes its swaps aside, and changes nothing."""
+    swapped: dict[int, int] = {}
+    for last in range(len(items) - 1, -1, -1):
+        slot = rng.randrange(last + 1)
+        yield items[swapped.get(slot, slot)]
+        swapped[slot] = swapped.get(last, last)
 
 
 class Uniform:
@@ -100,8 +97,8 @@ class Uniform:
     __slots__ = ("_items", "_slots")
 
     def __init__(self) -> None:
-        self._items: list[int] = []
-        self._slots: dict[int, int] = {}
+        self._items = array("q")
+        self._slots = PagedDict[int]()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -111,22 +108,15 @@ class Uniform:
         self._items.append(item)
 
     def discard(self, item: int) -> None:
-        slot = self._slots.pop(item, None)
-        if slot is None:
+        if item not in self._slots:
             return
-        last = self._items.pop()
+        slot, last = self._slots.pop(item), self._items.pop()
         if last != item:
             self._items[slot] = last
             self._slots[last] = slot
 
     def draw(self, rng: random.Random) -> Generator[int, None, None]:
-        # A Fisher-Yates shuffle that notes its swaps aside, so that there is nothing to undo.
-        items = self._items
-        swapped: dict[int, int] = {}
-        for last in range(len(items) - 1, -1, -1):
-            slot = rng.randrange(last + 1)
-            yield items[swapped.get(slot, slot)]
-            swapped[slot] = swapped.get(last, last)
+        return shuffled(self._items, rng)
 
     def chance(self, item: int) -> float:
         return 1 / len(self._items) if item in self._slots else 0.0
@@ -138,11 +128,11 @@ class Weighted:
     __slots__ = ("_items", "_slots", "_tree", "_weightless")
 
     def __init__(self) -> None:
-        self._items: list[int] = []
-        self._slots: dict[int, int] = {}
+        self._items = array("q")
+        self._slots = PagedDict[int]()
         # Node i is the sum of nodes 2i and 2i + 1, and the second half holds the weights by slot.
         # Sums are always recomputed from the children and never adjusted, so rounding cannot build up.
-        self._tree = [0.0, 0.0]
+        self._tree = array("d", [0.0, 0.0])
         self._weightless = Uniform()
 
     def __len__(self) -> int:
@@ -163,11 +153,10 @@ class Weighted:
         self._set(slot, weight)
 
     def discard(self, item: int) -> None:
-        slot = self._slots.pop(item, None)
-        if slot is None:
+        if item not in self._slots:
             self._weightless.discard(item)
             return
-        last = self._items.pop()
+        slot, last = self._slots.pop(item), self._items.pop()
         size, leaves = len(self._items), len(self._tree) // 2
         if last != item:
             self._items[slot] = last
@@ -204,8 +193,8 @@ class Weighted:
     def chance(self, item: int) -> float:
         if not self._items:
             return self._weightless.chance(item)
-        slot = self._slots.get(item)
-        return 0.0 if slot is None else self._tree[len(self._tree) // 2 + slot] / self._tree[1]
+        tree = self._tree
+        return tree[len(tree) // 2 + self._slots[item]] / tree[1] if item in self._slots else 0.0
 
     def _set(self, slot: int, weight: float) -> None:
         tree = self._tree
@@ -217,9 +206,10 @@ class Weighted:
             tree[node] = weight
 
     def _resize(self, leaves: int) -> None:
-        size, start = len(self._items), len(self._tree) // 2
-        tree = [0.0] * (2 * leaves)
-        tree[leaves : leaves + size] = self._tree[start : start + size]
-        for node in range(leaves - 1, 0, -1):
-            tree[node] = tree[2 * node] + tree[2 * node + 1]
-        self._tree = tree
+        """To twice or half as many. The smaller tree is the left half of the larger, so no sum changes."""
+        old, tree = self._tree, array("d", [0.0]) * (2 * leaves)
+        source, target = len(old) // 2, leaves  # where a level starts, which is also its width
+        while width := min(source, target):
+            tree[target : target + width] = old[source : source + width]
+            source, target = source // 2, target // 2
+        tree[1], self._tree = old[1], tree

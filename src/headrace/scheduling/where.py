@@ -52,6 +52,16 @@ def compile_undecided(where: Mapping[str, Any]) -> Filter:
     return lambda tags: all(test(tags) for name, test in tests.items() if test and name in tags)
 
 
+def required_values(where: Mapping[str, Any] | None) -> tuple[str, frozenset[Any]] | None:
+    """A tag, and values of which a row must have one to pass a sound `where`. None if there is no such tag."""
+    for name, condition in (where or {}).items():
+        for symbol, operand in condition.items() if isinstance(condition, Mapping) else [("==", condition)]:
+            values = map(visible, {"==": [operand], "in": operand}.get(symbol, ()))
+            if found := frozenset(value for value in values if value == value):
+                return name, found
+    return None
+
+
 def _all_of(tests: list[Filter]) -> Filter:
     # Nested closures beat a generator for every row; halving keeps the nesting shallow.
     if len(tests) == 1:

@@ -1,7 +1,8 @@
 """The ledger's part of a state folder: `snapshot-N`, and `journal-N` with every fact since.
 
-Both are sequences of records: a marker, the body's size and CRC-32, then the body. A snapshot has one record, an image;
-each of a journal's is the facts of one step, so a step is replayed wholly or not at all.
+Both are sequences of records: a marker, the body's size and CRC-32, then the body. Each of a journal's is the facts of
+one step, so a step is replayed wholly or not at all. A snapshot has the state, and then two lists of steps: those taken
+while the state was encoded, and while it was written out. Format 1 has only the state.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 import shutil
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +21,16 @@ import msgspec
 
 from headrace.errors import CorruptData, OutOfSpace
 from headrace.ledger import Ledger
-from headrace.ledger.facts import AnyFact, Fact
+from headrace.ledger.recovery import loading
+from headrace.ledger.recovery.encoding import encoder
+from headrace.ledger.recovery.saving import Saving
+from headrace.ledger.table.facts import Fact
+from headrace.ledger.table.tags import list_header
 from headrace.protocol import commands
 from headrace.service.progress import Position, Progress, promised
+from headrace.service.turns import in_turns
 from headrace.settings import KIB, MIB
-from headrace.store.disk import blob_ids, sync_folder, write_at, write_synced
+from headrace.store.disk import blob_ids, sync_folder, write_at
 
 log = logging.getLogger("headrace")
 
@@ -35,11 +41,9 @@ FLUSH_SECONDS = 5.0
 # Disk is claimed before a step runs, since one cannot be undone. Puts stop first, so that the rest can free space.
 HEADROOM_FOR_PUTS, HEADROOM = 1 * MIB, 64 * KIB
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[AnyFact]).decode
 _READ_ONLY = (
     commands.Get, commands.Segments, commands.Describe, commands.List, commands.Count, commands.Status, commands.Why,
-    commands.History, commands.Partitions, commands.Stores, commands.Abandon, commands.Changed,
+    commands.History, commands.Partitions, commands.Stores, commands.Notice, commands.Changed,
 )  # fmt: skip
 
 
@@ -67,10 +71,28 @@ def read_records(path: Path) -> Iterator[bytes]:
             raise CorruptData(f"{path} is damaged at byte {at}")
 
 
-def _flush(journal: Path) -> None:
-    with journal.open("r+b") as file:
-        os.fsync(file.fileno())
-    sync_folder(journal.parent)
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    sync_folder(paths[0].parent)
+
+
+def _write_records(path: Path, mode: int, *records: Sequence[bytes | bytearray]) -> None:
+    """Each record is given in pieces."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o600), "wb") as file:
+        for pieces in records:
+            checksum = 0
+            for piece in pieces:
+                checksum = zlib.crc32(piece, checksum)
+            file.writelines([RECORD.pack(MARKER, sum(map(len, pieces)), checksum), *pieces])
+
+
+def _take_all(steps: list[bytes]) -> list[bytes]:
+    """As the pieces of one list."""
+    pieces = [list_header(len(steps)), *steps]
+    steps.clear()
+    return pieces
 
 
 class Journal:
@@ -81,12 +103,15 @@ class Journal:
 
         `used` says that a service has started on the folder before. `confirm` is called before each write.
         """
-        self._folder, self._fsync, self._snapshot, self._confirm = folder, fsync, ledger.snapshot, confirm
+        self._folder, self._fsync, self._ledger, self._confirm = folder, fsync, ledger, confirm
+        self._steps: list[bytes] | None = None  # during a compaction: those since its snapshot
         self._fd, self._end, self._allocated = -1, 0, 0
         self._last = 0  # where the last record starts: damage to that one cannot be told from a torn write
         self._generation = max(self._generations("snapshot"), default=0)
         self._limit, self._snapshot_bytes = COMPACT_FROM_BYTES, 0
-        if max(self._generations("journal"), default=0) > self._generation:
+        if self._lost_its_last_steps():
+            self._generation -= 1
+        elif max(self._generations("journal"), default=0) > self._generation:
             newest = self._path("journal", max(self._generations("journal")))
             if newest.stat().st_size:  # an empty one is from a compaction that did not finish
                 raise CorruptData(f"{newest.with_name(newest.name.replace('journal', 'snapshot'))} is missing")
@@ -99,20 +124,32 @@ class Journal:
         if torn := len(os.pread(self._fd, self._allocated - self._end, self._end).rstrip(b"\0")):
             log.warning("dropped an unfinished record from the end of %s", self._path("journal"))
             write_at(self._fd, bytes(torn), self._end)
-        os.fsync(self._fd)
+        _flush(*self._files())
         self._progress = Progress(folder, Position(self._generation, self._last))
         sync_folder(folder)
         self._remove_others()
 
     def close(self) -> None:
         with suppress(OSError):
-            os.fsync(self._fd)
+            _flush(*self._files())
             self._note_flushed(Position(self._generation, self._last))
         os.close(self._fd)
         self._progress.close()
 
     def _path(self, kind: str, generation: int | None = None) -> Path:
         return self._folder / f"{kind}-{self._generation if generation is None else generation}"
+
+    def _files(self) -> list[Path]:
+        return [self._path("snapshot"), self._path("journal")] if self._generation else [self._path("journal")]
+
+    def _lost_its_last_steps(self) -> bool:
+        """A power cut may take them from a new snapshot. The older files are kept until it cannot."""
+        if not self._path("journal", self._generation - 1).exists():
+            return False
+        with suppress(OSError, ValueError, CorruptData):  # the replay says what is wrong
+            snapshot, *steps = read_records(self._path("snapshot"))
+            return len(steps) == 1 and loading.format_of(snapshot) > 1
+        return False
 
     def _generations(self, kind: str) -> list[int]:
         numbers = (path.name.removeprefix(f"{kind}-") for path in self._folder.glob(f"{kind}-*"))
@@ -122,15 +159,18 @@ class Journal:
         path = self._path("snapshot")
         try:
             if self._generation:
-                [image] = read_records(path)
-                ledger.restore(image)
-                self._limit, self._snapshot_bytes = max(self._limit, 2 * len(image)), len(image)
+                snapshot, *rest = read_records(path)
+                if len(rest) != (0 if loading.format_of(snapshot) == 1 else 2):
+                    raise CorruptData(f"{path} is cut short")
+                ledger.restore(snapshot)
+                for steps in rest:
+                    for step in msgspec.msgpack.decode(steps, type=list[msgspec.Raw]):
+                        ledger.replay(loading.decode_facts(bytes(step)))
+                self._limit, self._snapshot_bytes = max(self._limit, 2 * len(snapshot)), len(snapshot)
             path = self._path("journal")
             is_new = not (used or self._generation or path.exists() or any(self._folder.glob("blobs/*")))
             for body in () if is_new else read_records(path):
-                for fact in _decode(body):
-                    ledger.replay(fact)
-                ledger.state.blobs.garbage.clear()
+                ledger.replay(loading.decode_facts(body))
                 self._last, self._end = self._end, self._end + RECORD.size + len(body)
         except FileNotFoundError:
             raise CorruptData(f"{path} is missing") from None
@@ -139,6 +179,14 @@ class Journal:
         except Exception as error:  # facts that contradict each other can fail in any way
             named = isinstance(error, CorruptData) and str(path) in str(error)
             raise (error if named else CorruptData(f"{path} is damaged: {error!r}")) from None
+
+    def replay_again(self, now: float) -> None:
+        """Makes the ledger forget whatever it has not recorded here."""
+        written, self._last, self._end = self._end, 0, 0
+        self._ledger.forget_all(now)
+        self._replay(self._ledger, used=True)
+        if self._end != written:
+            raise CorruptData(f"{self._path('journal')} has {self._end} of the {written} bytes that were written")
 
     def _require_whole(self, ledger: Ledger, used: bool) -> None:
         """A ledger that had forgotten rows would tell every store to delete their bytes."""
@@ -167,8 +215,8 @@ class Journal:
         if isinstance(command, _READ_ONLY):
             return
         adds = isinstance(command, (commands.Put, commands.Update, commands.Load))
-        image = len(command.image) if isinstance(command, commands.Load) else 0
-        room = 4 * request_bytes + image + (HEADROOM_FOR_PUTS if adds else HEADROOM)
+        snapshot = len(command.snapshot) if isinstance(command, commands.Load) else 0
+        room = 4 * request_bytes + snapshot + (HEADROOM_FOR_PUTS if adds else HEADROOM)
         if self._claim(room) and shutil.disk_usage(self._folder).free < 2 * self._allocated:
             self._limit = min(self._limit, max(HEADROOM, 2 * self._snapshot_bytes))  # while a snapshot still fits
 
@@ -186,7 +234,9 @@ class Journal:
         raise OutOfSpace(f"cannot write to {self._folder}: {problem}")
 
     def append(self, facts: list[Fact]) -> None:
-        data = record(_encode(facts))
+        data = record(body := encoder.encode(facts))
+        if self._steps is not None:
+            self._steps.append(body)
         self._confirm()
         try:
             write_at(self._fd, data, self._end)
@@ -204,10 +254,14 @@ class Journal:
         """So that a cut is noticed after a reboot, or on another host, too. No call waits for these flushes."""
         while True:
             await asyncio.sleep(FLUSH_SECONDS)
-            if (reached := Position(self._generation, self._last)) > self._progress.flushed:
+            if Position(self._generation, self._last) > self._progress.flushed:
                 with suppress(OSError):  # the next turn tries again
-                    await asyncio.to_thread(_flush, self._path("journal"))
-                    self._note_flushed(reached)
+                    await self._flush()
+
+    async def _flush(self) -> None:
+        reached = Position(self._generation, self._last)
+        await asyncio.to_thread(_flush, *self._files())
+        self._note_flushed(reached)
 
     def _note_flushed(self, reached: Position) -> None:
         self._confirm()
@@ -216,33 +270,50 @@ class Journal:
 
     @property
     def overgrown(self) -> bool:
-        return self._end > self._limit
+        return self._end > self._limit and self._steps is None
 
-    def compact(self) -> None:
-        """The rename is the moment of change: before it the old pair counts, after it the new."""
-        image, following, fd = self._snapshot(), self._generation + 1, -1
-        draft, self._snapshot_bytes = self._folder / "snapshot.draft", len(image)
-        self._confirm()
+    def compact(self) -> Coroutine[None, None, None]:
+        """Takes a snapshot now. What it returns writes that out, while the ledger goes on with the old journal."""
+        self._steps = []
+        return self._compact(self._ledger.snapshot(), self._steps)
+
+    async def _compact(self, saving: Saving, steps: list[bytes]) -> None:
+        draft, journal = self._folder / "snapshot.draft", self._path("journal", self._generation + 1)
         try:
-            fd = os.open(self._path("journal", following), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-            write_synced(draft, record(image), 0o600)
-            sync_folder(self._folder)
+            await in_turns(saving)
+            self._snapshot_bytes = sum(map(len, saving.pieces))
             self._confirm()
-            draft.rename(self._path("snapshot", following))
+            await asyncio.to_thread(_write_records, draft, os.O_TRUNC, saving.pieces, _take_all(steps))
+            self._confirm()
+            await asyncio.to_thread(_write_records, journal, os.O_TRUNC)
+            await asyncio.to_thread(_flush, draft, journal)
+            self._switch(draft, journal, steps)
         except OSError as error:
             log.warning("cannot compact the journal in %s: %s", self._folder, error.strerror)
             self._limit = self._end + COMPACT_FROM_BYTES
-            if fd >= 0:
-                os.close(fd)
-        else:
-            os.close(self._fd)
-            self._fd, self._generation, self._last, self._end, self._allocated = fd, following, 0, 0, 0
-            self._limit = max(COMPACT_FROM_BYTES, 2 * len(image))
         with suppress(OSError, OutOfSpace):  # out of descriptors or disk; the next compaction or start tidies up
-            sync_folder(self._folder)
-            self._note_flushed(Position(self._generation, 0))
-            self._remove_others()
+            await self._flush()
+            await asyncio.to_thread(self._remove_others)
             self._claim(HEADROOM)
+        self._steps = None
+
+    def _switch(self, draft: Path, journal: Path, steps: list[bytes]) -> None:
+        """The rename is the moment of change: before it the old pair counts, after it the new."""
+        self._confirm()
+        fd = os.open(journal, os.O_RDWR)
+        try:
+            _write_records(draft, os.O_APPEND, _take_all(steps))
+            if self._fsync:
+                _flush(draft)
+            draft.rename(self._path("snapshot", self._generation + 1))
+        except OSError:
+            os.close(fd)
+            raise
+        os.close(self._fd)
+        self._fd, self._generation, self._last, self._end, self._allocated = fd, self._generation + 1, 0, 0, 0
+        self._limit = max(COMPACT_FROM_BYTES, 2 * self._snapshot_bytes)
+        if self._fsync:
+            sync_folder(self._folder)
 
     def _remove_others(self) -> None:
         others = [self._path(kind, n) for kind in ("snapshot", "journal") for n in self._generations(kind)]

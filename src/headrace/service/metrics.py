@@ -18,11 +18,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from headrace.errors import Unavailable
-from headrace.ledger import reporting
-from headrace.protocol import commands
+from headrace.ledger.diagnostics import reporting
 from headrace.protocol.status import PartitionStatus, ServiceStatus
 from headrace.service.scrapes import SCRAPE_SECONDS, ScrapeServer
 from headrace.service.server import Server, now
+from headrace.service.turns import in_turns
 from headrace.settings import Settings, join_address
 
 MAX_PARTITION_LABELS = 32
@@ -76,9 +76,10 @@ class _Exporter(Collector):
 
     async def _read(self) -> list[Metric]:
         ledger = self._server.ledger
+        self._server.registry.refresh_usage(ledger.state.blobs.stores)
+        await in_turns(reporting.catch_up(ledger.state, None))
         ledger.state.now = now()
-        self._server.fleet.refresh_usage(ledger.state.blobs.stores)
-        status = reporting.status(ledger.waits, commands.Status(explain=False)).status
+        status = reporting.service_status(ledger.waits, None, explained=False)
         series = defaultdict(list)
         for partition in status.partitions.values():
             series[self._partition_label(partition.name)].append(partition)
@@ -133,7 +134,7 @@ class _Exporter(Collector):
         state, totals = ledger.state, ledger.state.totals
         # What is still going on counts too, or a stuck stage would look idle until it moved.
         going_on = [("busy", lease.task.name, lease.began) for lease in state.leases.values()]
-        going_on += [("wait", w.view.task.name, w.began) for w in ledger.waits.all.values() if w.view is not None]
+        going_on += [("wait", w.call.index.task.name, w.began) for w in ledger.waits.all.values() if w.call]
         seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
         for kind, name, began in going_on:
             seconds[kind, self._task_label(name)] += state.now - began

@@ -19,17 +19,17 @@ from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.ledger import Ledger
 from headrace.protocol.handshake import Started, Welcome
 from headrace.protocol.status import StoreStatus
-from headrace.service.fleet import SWEEPS_PER_TIMEOUT
 from headrace.service.folder import Identity, StateFolder, new_id
-from headrace.service.frontdesk import FrontDesk
 from headrace.service.journal import Journal
 from headrace.service.listener import Listener
-from headrace.service.member import Member
 from headrace.service.node import StoreNode
 from headrace.service.owner import TAKEOVER_SECONDS
 from headrace.service.peer import dial
+from headrace.service.registry import SWEEPS_PER_TIMEOUT
 from headrace.service.repair import Repairs
+from headrace.service.router import RequestRouter
 from headrace.service.server import Server, now
+from headrace.service.store_process import StoreProcess
 from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, memory_limit, split_address
 from headrace.store.backend import Backend
 from headrace.store.blobs import Store
@@ -40,7 +40,7 @@ log = logging.getLogger("headrace")
 
 
 class _Running(NamedTuple):
-    desk: FrontDesk
+    router: RequestRouter
     started: Started
     welcome: Welcome
     duty: Coroutine[Any, Any, None]  # the process ends when this does
@@ -56,9 +56,9 @@ async def run(settings: Settings, announce: Callable[[Started], None], owner_fds
     _prepare_process()
     with ExitStack() as cleanup:
         start = _start_ledger if settings.join is None else _start_store
-        desk, started, welcome, duty = await start(settings, cleanup)
+        router, started, welcome, duty = await start(settings, cleanup)
         announce(started)
-        sweeping = loop.create_task(_sweep(desk, welcome.host_timeout / SWEEPS_PER_TIMEOUT))
+        sweeping = loop.create_task(_sweep(router, welcome.host_timeout / SWEEPS_PER_TIMEOUT))
         ends = [loop.create_task(stop.wait()), sweeping, loop.create_task(duty)]
         for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()
@@ -68,17 +68,17 @@ def _prepare_process() -> None:
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # The ledger makes many objects and few cycles.
+    # The ledger makes many objects and few cycles. Young passes stay short, and full ones rare.
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(10_000, 2, 100)
 
 
-async def _sweep(desk: FrontDesk, interval: float) -> None:
+async def _sweep(router: RequestRouter, interval: float) -> None:
     while True:
         await asyncio.sleep(interval)
-        desk.sweep()
-        if desk.node is not None:
-            desk.node.rest(now())
+        router.sweep()
+        if router.node is not None:
+            router.node.rest(now())
 
 
 def _folder(settings: Settings, role: str, cleanup: ExitStack) -> StateFolder | None:
@@ -133,7 +133,8 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     identity = folder.identity if folder else Identity()
     listener = _listen(settings, identity, cleanup)
     secret = settings.secret or os.environ.get(SECRET_VARIABLE) or identity.secret
-    ledger, journal, address = Ledger(settings, identity.service, now()), None, listener.address(settings.advertise)
+    ledger = Ledger(settings, identity.service, now(), max_tag_bytes=budget(settings)[0])
+    journal, address = None, listener.address(settings.advertise)
     if folder is not None:
         # The journal comes first: a folder that it refuses must stay as it is, and an identity must never lack one.
         journal = Journal(folder.path, ledger, settings.fsync, not folder.is_new, folder.owner.confirm)
@@ -148,9 +149,9 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
     cleanup.callback(server.stop)
     if folder is not None and folder.owner.took_over:  # its stores have probably moved too, and must wait as it did
         for store in [store.id for store in ledger.state.blobs.stores.values() if not store.up]:
-            server.carry_out(ledger.store_down(store, settings.host_timeout + TAKEOVER_SECONDS, now()))
-    server.carry_out(ledger.tick(now()))
-    cleanup.callback(server.fleet.say_farewell)
+            server.step(ledger.store_down, store, settings.host_timeout + TAKEOVER_SECONDS)
+    server.step(ledger.tick)
+    cleanup.callback(server.registry.announce_shutdown)
     metrics_port = None
     if settings.metrics_port is not None:
         from headrace.service.metrics import start_metrics  # prometheus_client is slow to import
@@ -196,10 +197,10 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
         folder.save(replace(identity, service=theirs.service, secret=secret, port=listener.port))
     address = listener.address(settings.advertise, route)
     node = _node(settings, replace(identity, service=theirs.service), address, cleanup)
-    desk, member = FrontDesk(node), Member(node, ledger, secret, theirs)
+    router, process = RequestRouter(node), StoreProcess(node, ledger, secret, theirs)
     welcome = replace(
         theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None, joined=ledger
     )
-    listener.start(secret, welcome, node.store.arena.fd, desk.admit)
-    await member.join(sock)
-    return _Running(desk, Started(address, secret), welcome, member.stay())
+    listener.start(secret, welcome, node.store.arena.fd, router.admit)
+    await process.join(sock)
+    return _Running(router, Started(address, secret), welcome, process.stay())

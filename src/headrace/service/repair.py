@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from headrace.errors import Error
-from headrace.ledger.blobs import Blob
+from headrace.ledger.table.blobs import Blob
 from headrace.protocol import storage
 from headrace.protocol.replies import Done, Failed, Gone, Reply
 from headrace.service.copying import Copier
-from headrace.service.fleet import SWEEPS_PER_TIMEOUT
-from headrace.service.server import Server, now
+from headrace.service.registry import SWEEPS_PER_TIMEOUT
+from headrace.service.server import Server
 from headrace.settings import MIB
 
 log = logging.getLogger("headrace")
@@ -25,7 +25,7 @@ BATCH_BLOBS = 1024
 
 class Repairs:
     def __init__(self, server: Server, secret: str) -> None:
-        self._server, self._fleet, self._ledger = server, server.fleet, server.ledger
+        self._server, self._fleet, self._ledger = server, server.registry, server.ledger
         self._copier = None if server.node is None else Copier(server.node, secret)
         self._replicas = self._fleet.replicas = server.ledger.settings.replicas
         self._complaint = ""
@@ -97,7 +97,7 @@ class Repairs:
                 self._complain(reply.message if isinstance(reply, Failed) else f"the copy from {address} was refused")
                 return False
             for blob in copied:
-                server.carry_out(self._ledger.copied(blob, target, now()))
+                server.step(self._ledger.copied, blob, target)
             self._fleet.pass_on_trims(source, target, copied)
             return len(copied) == len(ids)
         finally:

@@ -7,27 +7,30 @@ import logging
 import mmap
 import os
 import time
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace.errors import Error, InternalError, InvalidArgument, OutOfSpace, Unavailable
 from headrace.ledger import Caller, Effects, Ledger
 from headrace.protocol import commands, storage
-from headrace.protocol.commands import Write, writes_of
+from headrace.protocol.cells import Write
+from headrace.protocol.commands import writes_of
 from headrace.protocol.handshake import Hello
 from headrace.protocol.replies import Done, Failed, Granted, NoRoom, Plan, Reply
 from headrace.service import calls
 from headrace.service.connection import Connection
-from headrace.service.fleet import SWEEPS_PER_TIMEOUT, Fleet
-from headrace.service.frontdesk import FrontDesk, Visitor
 from headrace.service.journal import Journal
 from headrace.service.node import StoreNode
+from headrace.service.registry import SWEEPS_PER_TIMEOUT, StoreRegistry
+from headrace.service.router import ClientConnection, RequestRouter
+from headrace.service.turns import in_turns
 from headrace.settings import LONG_WAIT_SECONDS
 from headrace.store.blobs import Missing
 
 log = logging.getLogger("headrace")
 
-MAX_IMAGE_BYTES = 2**31
+MAX_SNAPSHOT_BYTES = 2**31
 _EPOCH = time.time() - time.monotonic()
 
 
@@ -36,64 +39,65 @@ def now() -> float:
     return time.monotonic() + _EPOCH
 
 
-class Server(FrontDesk):
+class Server(RequestRouter):
     def __init__(self, ledger: Ledger, node: StoreNode | None, journal: Journal | None) -> None:
         super().__init__(node)
         self.ledger, self._journal = ledger, journal
-        self.fleet = Fleet(node, self._store_left)
+        self.registry = StoreRegistry(node, self._store_left)
         self._loop = asyncio.get_running_loop()
-        self._anchors: dict[int, Visitor] = {}
-        self._callers: dict[int, set[Visitor]] = {}  # by session
-        self._routes: dict[Caller, Visitor] = {}  # of calls that the ledger has yet to answer
+        self._anchors: dict[int, ClientConnection] = {}
+        self._callers: dict[int, set[ClientConnection]] = {}  # by session
+        self._routes: dict[Caller, ClientConnection] = {}  # of calls that the ledger has yet to answer
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = float("inf")
-        self._claims: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._working = False
         self._calls = calls.CallLog()
         self._stopped = False
         if node is not None:
-            self.carry_out(ledger.store_joined(node.status(), node.inventory(), now()))
+            self.step(ledger.store_joined, node.status(), node.inventory())
 
     @property
-    def edition(self) -> int:
-        return self.fleet.edition
+    def store_list_version(self) -> int:
+        return self.registry.store_list_version
 
     # Sessions
 
-    def admit(self, connection: Connection, hello: Hello) -> Visitor:
+    def admit(self, connection: Connection, hello: Hello) -> ClientConnection:
         if hello.role == "caller" and hello.session not in self._anchors:
             raise Unavailable("this client's session has ended")
-        visitor = super().admit(connection, hello)
+        client = super().admit(connection, hello)
         if hello.role == "caller":
-            self._callers.setdefault(hello.session, set()).add(visitor)
+            self._callers.setdefault(hello.session, set()).add(client)
         elif hello.role == "anchor":
-            old, self._anchors[hello.session] = self._anchors.get(hello.session), visitor
+            old, self._anchors[hello.session] = self._anchors.get(hello.session), client
             if old is not None:
                 old.connection.close()
-            self.carry_out(self.ledger.attach(hello.session, hello.worker, now()))
-        return visitor
+            self.step(self.ledger.attach, hello.session, hello.worker)
+        return client
 
     def leave(self, connection: Connection) -> None:
-        visitor = self.visitors.get(connection)
+        client = self.clients.get(connection)
         super().leave(connection)
-        self.fleet.release(connection)
-        if visitor is None:
+        self.registry.release(connection)
+        if client is None:
             return
-        session = visitor.hello.session
-        self._callers.get(session, set()).discard(visitor)
-        if visitor.call is not None and self._routes.get(caller := _caller(visitor)) is visitor:
+        session = client.hello.session
+        self._callers.get(session, set()).discard(client)
+        if client.call is not None and self._routes.get(caller := _caller(client)) is client:
             del self._routes[caller]
-            self.ledger.cancel(caller, now())
-        if self._anchors.get(session) is visitor:
+            self.step(self.ledger.cancel, caller)
+        if self._anchors.get(session) is client:
             self._end_session(session, "host went silent" if connection.timed_out else "worker died")
 
     def _end_session(self, session: int, how: str) -> None:
         del self._anchors[session]
         self._calls.forget(session)
-        for visitor in self._callers.pop(session, set()).copy():
+        for client in self._callers.pop(session, set()).copy():
             # One that may be copying into shared memory keeps those pages until it hangs up itself.
-            if not (self.node and self.node.is_written_by(visitor.connection)):
-                visitor.connection.close()
-        self.carry_out(self.ledger.detach(session, now(), how))
+            if not (self.node and self.node.is_written_by(client.connection)):
+                client.connection.close()
+        self.step(partial(self.ledger.detach, how=how), session)
 
     def _store_left(self, store: int, connection: Connection) -> None:
         status = self.ledger.state.blobs.stores.get(store)
@@ -102,7 +106,7 @@ class Server(FrontDesk):
         log.warning("the store at %s %s", status.address, "went silent" if connection.timed_out else "has gone")
         # One that keeps its bytes on disk may be restarting; one that is silent has had its time already.
         grace = self.ledger.settings.host_timeout if status.durable and not connection.timed_out else 0.0
-        self.carry_out(self.ledger.store_down(store, grace, now()))
+        self.step(self.ledger.store_down, store, grace)
         if connection.timed_out and connection.remote_ip is not None:
             for anchor in [a for a in self._anchors.values() if a.connection.remote_ip == connection.remote_ip]:
                 anchor.connection.timed_out = True
@@ -110,116 +114,164 @@ class Server(FrontDesk):
 
     # Commands
 
-    def for_the_ledger(self, visitor: Visitor, command: Any, payload: int) -> None:
+    def for_the_ledger(self, client: ClientConnection, command: Any, payload: int) -> None:
         if isinstance(command, storage.Join):
-            return self._join(visitor, command)
-        if visitor.hello.session not in self._anchors or visitor.hello.role == "guest":
-            if visitor.hello.role == "caller":
-                return visitor.connection.close()  # its client begins the session anew, and tries again
+            return self._join(client, command)
+        if client.hello.session not in self._anchors or client.hello.role == "guest":
+            if client.hello.role == "caller":
+                return client.connection.close()  # its client begins the session anew, and tries again
             raise InvalidArgument("this connection has no session")
-        self.fleet.release(visitor.connection)
-        visitor.began = now()
+        self.registry.release(client.connection)
+        client.began = now()
         if payload:
-            return self._receive(visitor, command, payload)
+            return self._receive(client, command, payload)
         if isinstance(command, commands.Goodbye):
-            self._end_session(visitor.hello.session, "released")
-            return self.answer(visitor, Done())
+            self._end_session(client.hello.session, "released")
+            return self.answer(client, Done())
         if isinstance(command, commands.Save):
-            image, saved = self.ledger.checkpoint()
-            self.fleet.keep_for(visitor.connection, set(saved.homes))
-            return self.answer(visitor, saved, [memoryview(image)])
+            return self._spawn(self._save(client))
         if isinstance(command, commands.Calls):
-            return self.answer(visitor, self._calls.read(command.after))
+            return self.answer(client, self._calls.read(command.after))
         if isinstance(command, commands.Status):
-            self.fleet.refresh_usage(self.ledger.state.blobs.stores)
-        return self._claim_and_run(visitor, command)
+            self.registry.refresh_usage(self.ledger.state.blobs.stores)
+        return self._claim_and_run(client, command)
 
-    def _join(self, visitor: Visitor, command: storage.Join) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _save(self, client: ClientConnection) -> None:
+        if client.connection.closed:
+            return None
+        try:
+            saving = self.ledger.checkpoint()
+            self.registry.keep_for(client.connection, saving.blobs)
+            await in_turns(saving)
+        except Error as error:
+            return self.answer(client, Failed.of(error))
+        except Exception as error:
+            log.exception("the ledger failed to save")
+            return self.answer(client, Failed.of(InternalError(f"the ledger failed: {error!r}")))
+        return self.answer(client, saving.packs, [memoryview(piece) for piece in saving.pieces])
+
+    def _join(self, client: ClientConnection, command: storage.Join) -> None:
         if self.node is not None and command.store.id == self.node.id:
             raise InvalidArgument("that store is this process's own")
-        visitor.connection.send(Done(), visitor.call or 0)
-        del self.visitors[visitor.connection]
-        self.fleet.join(command.store.id, visitor.connection)
-        self.carry_out(self.ledger.store_joined(command.store, set(command.blobs), now()))
+        client.connection.send(Done(), client.call or 0)
+        del self.clients[client.connection]
+        self.registry.join(command.store.id, client.connection)
+        self.step(self.ledger.store_joined, command.store, set(command.blobs))
 
-    def _receive(self, visitor: Visitor, command: Any, payload: int) -> None:
-        """A command's own payload: a checkpoint's image, or values for this process's store."""
-        connection, node, writes = visitor.connection, self.node, writes_of(command)
-        if isinstance(command, commands.Load) and payload <= MAX_IMAGE_BYTES:
-            image = mmap.mmap(-1, payload)  # costs nothing until the bytes really come
-            return connection.receive_payload([memoryview(image)], partial(self._load, visitor, command, image))
+    def _receive(self, client: ClientConnection, command: Any, payload: int) -> None:
+        """A command's own payload: a checkpoint's snapshot, or values for this process's store."""
+        connection, node, writes = client.connection, self.node, writes_of(command)
+        if isinstance(command, commands.Load) and payload <= MAX_SNAPSHOT_BYTES:
+            buffer = mmap.mmap(-1, payload)  # costs nothing until the bytes really come
+            return connection.receive_payload([memoryview(buffer)], partial(self._load, client, command, buffer))
         if node is None or payload != sum(write.nbytes for write in writes) or any(write.stores for write in writes):
             raise InvalidArgument(f"a payload of {payload} bytes does not belong to this call")
         adds_rows = commands.may_add_rows(command)
         if not node.has_room(payload, overdraw=not adds_rows):
-            return self.refuse(visitor, NoRoom(), payload)
+            return self.refuse(client, NoRoom(), payload)
         extents: list[int] = []
         for write in writes:
             extents += node.create(connection, write.blob, write.nbytes)[0]
             write.stores = [node.id]
         blobs = [write.blob for write in writes]
-        return node.receive(connection, blobs, extents, partial(self._claim_and_run, visitor, command))
+        return node.receive(connection, blobs, extents, partial(self._claim_and_run, client, command))
 
-    def _load(self, visitor: Visitor, command: commands.Load, image: mmap.mmap) -> None:
-        command.image = bytes(image)
-        self._claim_and_run(visitor, command)
+    def _load(self, client: ClientConnection, command: commands.Load, buffer: mmap.mmap) -> None:
+        command.snapshot = bytes(buffer)
+        self._claim_and_run(client, command)
 
-    def _claim_and_run(self, visitor: Visitor, command: commands.Command) -> None:
+    def _claim_and_run(self, client: ClientConnection, command: commands.Command) -> None:
         writes = writes_of(command)
-        reply = self.fleet.claim_now(writes) if writes else Done()
+        reply = self.registry.claim_now(writes) if writes else Done()
         if reply is None:
-            task = self._loop.create_task(self._claim_elsewhere(visitor, command, writes))
-            self._claims.add(task)
-            task.add_done_callback(self._claims.discard)
+            self._spawn(self._claim_elsewhere(client, command, writes))
         elif isinstance(reply, Done):
-            self._run(visitor, command, writes)
+            self._run(client, command, writes)
         else:
-            self.answer(visitor, reply)
+            self.answer(client, reply)
 
-    async def _claim_elsewhere(self, visitor: Visitor, command: commands.Command, writes: list[Write]) -> None:
-        reply = await self.fleet.claim(writes)
+    async def _claim_elsewhere(self, client: ClientConnection, command: commands.Command, writes: list[Write]) -> None:
+        reply = await self.registry.claim(writes)
         if not isinstance(reply, Done):
-            self.answer(visitor, reply)
-        elif visitor.connection.closed:
-            self.fleet.abandon(writes)
+            self.answer(client, reply)
+        elif client.connection.closed:
+            self.registry.abandon(writes)
         else:
-            self._run(visitor, command, writes)
+            self._run(client, command, writes)
 
-    def _run(self, visitor: Visitor, command: commands.Command, writes: list[Write]) -> None:
-        caller = _caller(visitor)
+    def _run(self, client: ClientConnection, command: commands.Command, writes: list[Write]) -> None:
+        caller = _caller(client)
         if caller.session not in self._anchors:  # it ended while the bytes were on their way
-            self.fleet.abandon(writes)
-            return visitor.connection.close()
+            self.registry.abandon(writes)
+            return client.connection.close()
         if self._journal is not None:
             try:
-                self._journal.make_room(command, visitor.connection.last_body)
+                self._journal.make_room(command, client.connection.last_body)
             except OutOfSpace as error:
-                self.fleet.abandon(writes)
-                return self.answer(visitor, Failed.of(error))
-        if not isinstance(command, commands.Abandon):
-            self._routes[caller] = visitor
+                self.registry.abandon(writes)
+                return self.answer(client, Failed.of(error))
+        if not isinstance(command, commands.Notice):
+            self._routes[caller], client.command = client, command
+        return self._handle(caller, command)
+
+    def _handle(self, caller: Caller, command: commands.Command) -> None:
         try:
             effects = self.ledger.handle(caller, command, now())
         except Exception as error:
             log.exception("the ledger failed on %s", type(command).__name__)
-            self.ledger.cancel(caller, now())
-            self.ledger.waits.replies.append((caller, Failed.of(InternalError(f"the ledger failed: {error!r}"))))
-            effects = self.ledger.drain()
-        began = visitor.began
-        self.carry_out(effects)
-        if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
-            for who, reply in effects.replies:
-                if who is caller:
-                    self._calls.note(caller.session, visitor.hello.worker, command, reply, began, now())
-        return None
+            client = self._routes.pop(caller, None)
+            self._recover()
+            if client is not None:
+                self.answer(client, Failed.of(InternalError(f"the ledger failed: {error!r}")))
+            blobs = self.ledger.state.blobs.by_id
+            self.registry.abandon([write for write in writes_of(command) if write.blob not in blobs])
+        else:
+            self._carry_out(effects)
+
+    def step(self, entrance: Callable[..., Effects], *arguments: Any) -> None:
+        """Calls one of the ledger's other entrances, with the time as its last argument."""
+        try:
+            effects = entrance(*arguments, now())
+        except Exception:
+            log.exception("the ledger failed")
+            # It would only fail again, and no caller can be told. A restart replays the journal.
+            if self._journal is not None:
+                _stop("the ledger cannot go on")
+            self._recover()
+        else:
+            self._carry_out(effects)
+
+    def _recover(self) -> None:
+        """After an error of our own, which may have left a step half done."""
+        ledger, was = self.ledger, self.ledger.state
+        try:
+            if self._journal is None:
+                ledger.validate()
+                effects = ledger.settle()
+            else:
+                self._journal.replay_again(now())
+                effects = ledger.take_over(was, now())
+        except Exception:
+            log.exception("the ledger cannot recover")
+            _stop("its state can no longer be trusted")
+        self._carry_out(effects)
+        for caller, client in list(self._routes.items()):  # as if their clients had tried again
+            if self._routes.get(caller) is client and not ledger.has_call(caller):
+                self._handle(caller, client.command)
 
     # Effects
 
     def stop(self) -> None:
         """The loop may turn a few more times after the state folder has been given up."""
         self._stopped = True
+        for task in self._tasks:
+            task.cancel()
 
-    def carry_out(self, effects: Effects) -> None:
+    def _carry_out(self, effects: Effects) -> None:
         if self._stopped:
             return
         if effects.facts and self._journal is not None:
@@ -227,15 +279,20 @@ class Server(FrontDesk):
                 self._journal.append(effects.facts)
             except Error as error:
                 # Memory is now ahead of the disk. Nobody has been told, so stopping here loses nothing promised.
-                log.critical("%s; stopping", error)
-                os._exit(1)
+                _stop(str(error))
         for caller, reply in effects.replies:
-            if (visitor := self._routes.pop(caller, None)) is not None:
-                self._reply(visitor, reply)
+            if (client := self._routes.pop(caller, None)) is not None:
+                command, began, client.command = client.command, client.began, None
+                self._reply(client, reply)
+                if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
+                    self._calls.note(caller.session, client.hello.worker, command, reply, began, now())
         for store, order in effects.garbage.items():
-            self.fleet.discard(store, order)
+            self.registry.discard(store, order)
         if self._journal is not None and self._journal.overgrown:
-            self._journal.compact()
+            self._spawn(self._journal.compact())
+        if not self._working and self.ledger.busy:
+            self._working = True
+            self._spawn(in_turns(self._work()))
         deadline = self.ledger.next_deadline()
         if deadline is not None and deadline < self._alarm_at:
             if self._alarm is not None:
@@ -243,32 +300,43 @@ class Server(FrontDesk):
             self._alarm_at = deadline
             self._alarm = self._loop.call_later(min(deadline - now(), 86400.0), self._ring)
 
+    def _work(self) -> Iterator[None]:
+        while self.ledger.busy and not self._stopped:
+            self.step(self.ledger.work)
+            yield
+        self._working = False
+
     def _ring(self) -> None:
         self._alarm, self._alarm_at = None, float("inf")
-        self.carry_out(self.ledger.tick(now()))
+        self.step(self.ledger.tick)
 
-    def _reply(self, visitor: Visitor, reply: Reply) -> None:
+    def _reply(self, client: ClientConnection, reply: Reply) -> None:
         """Sends the bytes along if this process has them all, which saves the reader a trip."""
         plan, node = reply.plan if isinstance(reply, Granted) else reply, self.node
         if isinstance(plan, Plan) and plan.homes and node and all(node.id in homes for homes in plan.homes.values()):
             try:
-                delivery = node.deliver(visitor.connection, plan.spans)
+                delivery = node.deliver(client.connection, plan.spans)
             except Missing:
                 delivery = None
             if delivery is not None:
                 plan.delivery, plan.spans, plan.homes = delivery[0], [], {}
-                return self.answer(visitor, reply, *delivery[1:])
-        return self.answer(visitor, reply)
+                return self.answer(client, reply, *delivery[1:])
+        return self.answer(client, reply)
 
     def sweep(self) -> None:
         super().sweep()
-        self.fleet.sweep(self.ledger.state.blobs.stores)
+        self.registry.sweep(self.ledger.state.blobs.stores)
 
-    def why(self, visitor: Visitor) -> str:
+    def why(self, client: ClientConnection) -> str:
         interval = self.ledger.settings.host_timeout / SWEEPS_PER_TIMEOUT
         due = max(1, round(min(LONG_WAIT_SECONDS, 2 * self.ledger.settings.host_timeout) / interval))
-        return self.ledger.why(_caller(visitor), now()) if visitor.open_sweeps == due else ""
+        return self.ledger.why(_caller(client), now()) if client.open_sweeps == due else ""
 
 
-def _caller(visitor: Visitor) -> Caller:
-    return Caller(visitor.hello.session, visitor.slot, visitor.call or 0)
+def _caller(client: ClientConnection) -> Caller:
+    return Caller(client.hello.session, client.slot, client.call or 0)
+
+
+def _stop(reason: str) -> NoReturn:
+    log.critical("%s; stopping", reason)
+    os._exit(1)

@@ -147,7 +147,7 @@ def _is_our_archive(file: Path) -> bool:
     except zipfile.BadZipFile:
         return not file.stat().st_size
     tops = {name.partition("/")[0] for name in names}
-    return f"{STATE}/{checkpoint.IMAGE}" in names and tops <= {STATE, SAMPLER_STATE}
+    return f"{STATE}/{checkpoint.SNAPSHOT}" in names and tops <= {STATE, SAMPLER_STATE}
 
 
 def _pack(folder: Path, archive: Path) -> None:

@@ -1,0 +1,73 @@
+"""Stores that join, go silent and are lost."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from headrace.ledger.state import State
+from headrace.ledger.table import dropping, facts
+from headrace.ledger.table.blobs import Blob
+from headrace.ledger.table.rows import RowSet, in_order
+from headrace.protocol.status import StoreStatus
+
+
+def store_joined(state: State, store: StoreStatus, inventory: Collection[int]) -> None:
+    """Reconciles what the store has with what the ledger thinks it has."""
+    state.free_all()
+    state.timers.cancel(("store", store.id))
+    state.record(facts.StoreJoined(store))
+    expected = {blob.id for blob in state.blobs.by_id.values() if store.id in blob.homes}
+    for unknown in set(inventory) - expected:
+        state.blobs.discard(unknown, [store.id])
+    if missing := expected.difference(inventory):
+        _lose_blobs(state, store.id, sorted(missing))
+    if expected:
+        _repeat_trims(state, store.id)
+
+
+def _repeat_trims(state: State, store: int) -> None:
+    """A restarted store knows its blobs only by their files, and takes every byte of them for live."""
+    live: dict[Blob, list[tuple[int, int]]] = {}
+    for field in (field for partition in state.partitions.values() for field in partition.fields.values()):
+        for _, chunk, positions in field.stretches():
+            if store in chunk.blob.homes and chunk.blob.live < chunk.blob.size:
+                live.setdefault(chunk.blob, []).append(chunk.span(positions.start, len(positions)))
+    for blob, spans in live.items():
+        end = 0
+        for offset, size in [*sorted(spans), (blob.size, 0)]:
+            if offset > end:
+                state.blobs.discard_range(blob.id, store, end, offset - end)
+            end = max(end, offset + size)
+
+
+def store_down(state: State, store: int, grace: float) -> None:
+    """Its bytes count as lost unless it is back within `grace` seconds."""
+    if store in state.blobs.stores:
+        state.blobs.stores[store].up = False
+        state.timers.set(("store", store), state.now + grace)
+
+
+def store_lost(state: State, store: int) -> None:
+    state.free_all()
+    _lose_blobs(state, store, [blob.id for blob in state.blobs.by_id.values() if store in blob.homes], store_too=True)
+
+
+def _lose_blobs(state: State, store: int, blobs: list[int], store_too: bool = False) -> None:
+    state.record(facts.BlobsLost(store, blobs, store_too))
+    if all(state.blobs.by_id[blob].homes for blob in blobs):
+        return
+    for partition in list(state.partitions.values()):
+        damaged = RowSet()
+        for field in partition.fields.values():
+            for rows, chunk, _ in field.stretches():
+                if chunk.blob.is_lost:
+                    damaged.add_range(rows.start, rows.stop)
+        dropping.drop(partition, in_order(damaged & partition.rows), "lost")
+
+
+def copied(state: State, blob: int, store: int) -> None:
+    known = state.blobs.by_id.get(blob)
+    if known is None or store not in state.blobs.stores:
+        state.blobs.discard(blob, [store])
+    elif store not in known.homes:
+        state.record(facts.Copied(blob, store))

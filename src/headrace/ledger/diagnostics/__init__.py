@@ -1,0 +1,1 @@
+"""Status, why, history and invariants. Nothing here changes the state."""

@@ -1,0 +1,109 @@
+"""The interface of a policy."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from headrace.errors import InvalidArgument
+from headrace.ledger.ready.index import Query, ReadyIndex, Rule
+from headrace.ledger.table import facts
+from headrace.ledger.table.records import Listener, Task
+from headrace.ledger.table.rows import Rows
+from headrace.ledger.table.table import Table
+from headrace.protocol.cells import Write
+from headrace.protocol.commands import Take
+from headrace.protocol.options import PartitionSettings
+from headrace.protocol.status import PartitionStatus
+from headrace.protocol.tags import Tags
+
+
+class Policy(Listener):
+    """It hears what happens to its table, as a `Listener`, and answers the questions below. It overrides what it needs.
+
+    Its state may change only while it hears, or in `apply`, because a restart replays those and nothing else.
+    """
+
+    name: ClassVar[str]  # of the setting that turns it on; it is stored, so it never changes
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.by_id: dict[int, int] = {}  # a number for some rows or groups; it is saved, and a load renumbers the ids
+
+    # Before there is a table
+
+    @classmethod
+    def applies(cls, settings: PartitionSettings) -> bool:
+        return getattr(settings, cls.name) is not None
+
+    @classmethod
+    def check_settings(cls, settings: PartitionSettings) -> PartitionSettings:
+        """Raises `InvalidArgument`, or returns them with any defaults filled in."""
+        return settings
+
+    @classmethod
+    def accepts(cls, settings: PartitionSettings, write: Write, tags: Sequence[Tags] | None, append: bool) -> bool:
+        """False sends the settings to the writer, who amends the call to fit them."""
+        return True
+
+    # Questions
+
+    def check_take(self, task: Task, take: Take) -> None:
+        """Raises `InvalidArgument` if the take can never be met."""
+
+    def rule(self, task: Task, query: Query) -> Rule | None:
+        """Its say in one kind of take."""
+        return None
+
+    def situation(self, task: Task) -> Hashable:
+        """What its rules depend on, besides rows and the version. The task's waiters look again when this changes."""
+        return None
+
+    def blocks_put(self, rows: int) -> str | None:
+        """Why so many new rows must wait, if they must."""
+        return None
+
+    def enforce(self, rows: Rows) -> None:
+        """Records what follows from a command that has added, changed or failed these rows. Some may have gone."""
+
+    # Its own facts, and what it saves
+
+    def decide(self, what: str, value: Any) -> None:
+        self.table.context.record(facts.PolicyDecided(self.table.name, self.name, what, value))
+
+    def apply(self, what: str, value: Any) -> None:
+        """Carries out what `decide` recorded."""
+
+    def save(self, with_leases: bool) -> Any:
+        """Plain values that nothing will change. A checkpoint has no leases, and their rows are due again in it."""
+        return None
+
+    def restore(self, saved: Any) -> None:
+        """The table and `by_id` are restored first. Then it hears `group_changed` for every group."""
+
+    # Explanations
+
+    def why(self, index: ReadyIndex, take: Take) -> str:
+        """How it holds this take back, if it does."""
+        return self.why_task(index.task) if not take.peek else ""
+
+    def why_task(self, task: Task) -> str:
+        """How it holds back every take of this task."""
+        return ""
+
+    def report(self, status: PartitionStatus) -> None:
+        """Fills in its part."""
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def with_generator(settings: PartitionSettings) -> PartitionSettings:
+    if settings.generator is not None:
+        return settings
+    if not settings.tasks:
+        raise InvalidArgument("a gate or a quota needs generator=, the task that generates, or tasks= with it first")
+    return replace(settings, generator=settings.tasks[0])

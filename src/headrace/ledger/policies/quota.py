@@ -1,0 +1,120 @@
+"""Gives the tasks after the generator so many complete groups in each version, the same ones to all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+
+from headrace.ledger.policies.base import Policy, many, with_generator
+from headrace.ledger.ready.index import Query, ReadyIndex, Rule
+from headrace.ledger.table.records import Group, Task
+from headrace.ledger.table.rows import SLICE_ROWS, RowSet, in_order
+from headrace.ledger.table.table import Table
+from headrace.protocol.commands import Take
+from headrace.protocol.options import PartitionSettings
+
+
+class Quota(Policy, Rule):
+    """`by_id` has the groups that are enrolled, each with the version in whose quota it is."""
+
+    name = "quota"
+    holds = True
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self._quota = table.settings.quota or 0
+        self._candidates = RowSet()  # groups that are complete, and not yet enrolled
+        self._step = (0, 0)  # a version, and the groups enrolled during it
+        self._closed: tuple[int, str] | None = None  # a version, and the first task to be told of its end
+        self._rows: RowSet | None = None  # of the enrolled groups; made when needed
+
+    @classmethod
+    def check_settings(cls, settings: PartitionSettings) -> PartitionSettings:
+        return with_generator(settings)
+
+    @property
+    def _free_places(self) -> int:
+        return self._quota - (self._step[1] if self._step[0] == self.table.version else 0)
+
+    @property
+    def _closer(self) -> str | None:
+        """The first task to have left this step. It would miss any group that replaced a dropped one."""
+        return self._closed[1] if self._closed and self._closed[0] == self.table.version else None
+
+    def group_changed(self, group: Group) -> None:
+        if group.id in self.by_id:
+            self._rows = None
+            if group.gone:
+                del self.by_id[group.id]
+        if group.complete and group.rows and group.id not in self.by_id and group.rows[0] not in self.table.aside:
+            self._candidates.add(group.id)
+        else:
+            self._candidates.discard(group.id)
+
+    def group_wasted(self, group: Group) -> None:
+        if (version := self.by_id.pop(group.id, None)) is not None:
+            self._rows = None
+            self.table.changed(RowSet(group.rows), None)
+            if version == self._step[0]:
+                self._step = (version, self._step[1] - 1)
+
+    def apply(self, what: str, value: Any) -> None:
+        version = self.table.version
+        if what == "close":
+            self._closed = None if value is None else (version, value)
+            return
+        self._step = (version, self._quota - self._free_places + len(value))
+        for group in map(self.table.groups.by_id.__getitem__, value):
+            self.by_id[group.id] = version
+            self.group_changed(group)
+            self.table.changed(RowSet(group.rows), None)
+
+    def rule(self, task: Task, query: Query) -> Rule | None:
+        return None if task is self.table.generator or query.peek else self
+
+    def situation(self, task: Task) -> Hashable:
+        if task is self.table.generator:
+            return None
+        return self._free_places, self._closer, self._free_places > 0 and bool(self._candidates)
+
+    def held_back(self, rows: RowSet) -> RowSet:
+        held = RowSet()
+        for start, stop, group in self.table.groups.by_row.runs(in_order(rows)):
+            if group is not None and group.id not in self.by_id:
+                held.add_range(start, stop)
+        return held
+
+    def prepare(self, index: ReadyIndex, take: Take) -> bool:
+        if not self._candidates or self._free_places <= 0 or self._closer not in (None, index.task.name):
+            return False
+        if self._closer is not None:
+            self.decide("close", None)  # the stages are going round again
+        self.decide("enroll", list(in_order(self._candidates, min(self._free_places, SLICE_ROWS))))
+        return True
+
+    def step_rows(self) -> RowSet | None:
+        if self._free_places > 0 and self._closer is None:
+            return None
+        if self._rows is None:
+            self._rows = RowSet([row for group in self.by_id for row in self.table.groups.by_id[group].rows])
+        return self._rows
+
+    def leave_step(self, task: Task) -> None:
+        if self._closer is None:
+            self.decide("close", task.name)
+
+    def save(self, with_leases: bool) -> Any:
+        return self._step, self._closed
+
+    def restore(self, saved: Any) -> None:
+        self._step, self._closed = msgspec.convert(saved, tuple[tuple[int, int], tuple[int, str] | None])
+
+    def why(self, index: ReadyIndex, take: Take) -> str:
+        if self not in index.rules:
+            return ""
+        if self._free_places <= 0:
+            return f"version {self.table.version} has its quota of {many(self._quota, 'group')}"
+        closer = self._closer
+        return f"`{closer}` has left this step, so a dropped group is replaced only if it comes back" if closer else ""

@@ -1,0 +1,80 @@
+"""Which stores hold which bytes, and which bytes are no longer needed."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from headrace.protocol.cells import Write
+from headrace.protocol.status import StoreStatus
+from headrace.protocol.storage import Discard
+
+
+class Blob(Struct, eq=False, gc=False):
+    id: int  # 0 for a write without bytes, which no store knows of
+    homes: list[int]  # replaced, never changed in place, so that blobs can share one list
+    size: int
+    live: int = 0  # bytes of cells that some row still has
+    chunks: int = 0
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.id) and not self.homes
+
+
+class Blobs:
+    def __init__(self) -> None:
+        self.by_id: dict[int, Blob] = {}
+        self.stores: dict[int, StoreStatus] = {}
+        self.garbage: dict[int, Discard] = {}  # by store; whoever runs the ledger takes it away
+        self.relieved: set[int] = set()  # stores that may have more room than when the blocked puts last looked
+        self._latest_homes: list[int] = []
+
+    def add(self, write: Write) -> Blob:
+        if not write.nbytes:
+            return Blob(0, [], 0)
+        if write.stores != self._latest_homes:
+            self._latest_homes = list(write.stores)
+        blob = self.by_id[write.blob] = Blob(write.blob, self._latest_homes, write.nbytes)
+        return blob
+
+    def count(self, blob: Blob, nbytes: int) -> None:
+        blob.live += nbytes
+        for home in blob.homes:
+            self.stores[home].stored_bytes += nbytes
+        if nbytes < 0:
+            self.relieved.update(blob.homes)
+
+    def trim(self, blob: Blob, offset: int, nbytes: int) -> None:
+        if nbytes:
+            self.count(blob, -nbytes)
+            for home in blob.homes:
+                self.discard_range(blob.id, home, offset, nbytes)
+
+    def discard_range(self, blob_id: int, store: int, offset: int, nbytes: int) -> None:
+        self._discard(store).ranges.setdefault(blob_id, []).extend((offset, nbytes))
+
+    def free(self, blob: Blob) -> None:
+        if self.by_id.pop(blob.id, None) is not None:
+            self.count(blob, -blob.live)
+            self.discard(blob.id, blob.homes)
+
+    def discard(self, blob_id: int, homes: list[int]) -> None:
+        for home in homes:
+            discard = self._discard(home)
+            discard.ranges.pop(blob_id, None)
+            discard.blobs.append(blob_id)
+
+    def add_home(self, blob: Blob, store: int) -> None:
+        blob.homes = [*blob.homes, store]
+        self.stores[store].stored_bytes += blob.live
+
+    def remove_home(self, blob: Blob, store: int) -> None:
+        blob.homes = [home for home in blob.homes if home != store]
+        self.relieved.add(store)
+        self.stores[store].stored_bytes -= blob.live
+
+    def _discard(self, store: int) -> Discard:
+        discard = self.garbage.get(store)
+        if discard is None:
+            discard = self.garbage[store] = Discard()
+        return discard

@@ -1,0 +1,147 @@
+"""The ledger's end of its stores: the one in this process, and those that joined from elsewhere."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Container, Iterable
+from functools import partial
+
+from headrace.protocol import storage
+from headrace.protocol.cells import Write
+from headrace.protocol.replies import Done, Failed, Gone, Reply, Usage
+from headrace.protocol.status import StoreStatus
+from headrace.service.connection import Connection
+from headrace.service.node import StoreNode
+from headrace.service.peer import LINK_LOST, Peer
+
+log = logging.getLogger("headrace")
+
+SWEEPS_PER_TIMEOUT = 4
+
+
+class StoreRegistry:
+    def __init__(self, node: StoreNode | None, on_leave: Callable[[int, Connection], None]) -> None:
+        self.node, self._on_leave = node, on_leave
+        self.store_list_version = 1  # of the list of stores; clients fetch the list again when it changes
+        self.peers: dict[int, Peer] = {}
+        self.replicas = 1
+        self.needs_repair = asyncio.Event()  # some blob may have fewer copies than it could
+        self._savers: dict[object, Container[int]] = {}  # the blobs that each checkpoint or repair has yet to read
+        self._withheld: list[tuple[int, storage.Discard]] = []
+
+    def join(self, store: int, connection: Connection) -> None:
+        old, self.peers[store] = self.peers.get(store), Peer(connection)
+        if old is not None:
+            old.connection.close()
+        connection.on_close.append(partial(self._left, store))
+        self.store_list_version += 1
+        self.needs_repair.set()
+
+    def _left(self, store: int, connection: Connection) -> None:
+        if self.peers[store].connection is connection:
+            del self.peers[store]
+            self.store_list_version += 1
+            self._on_leave(store, connection)
+            self.needs_repair.set()
+
+    def announce_shutdown(self) -> None:
+        for peer in self.peers.values():
+            peer.tell(storage.ShuttingDown())
+
+    def sweep(self, stores: dict[int, StoreStatus]) -> None:
+        """Counts sweeps, not seconds, so that a ledger that was itself paused condemns nobody."""
+        for store, peer in list(self.peers.items()):
+            peer.silent_sweeps += 1
+            if peer.silent_sweeps > SWEEPS_PER_TIMEOUT:
+                peer.connection.timed_out = True
+                peer.connection.close()
+            else:
+                peer.ask(storage.Ping()).add_done_callback(partial(_note_usage, stores, store))
+
+    def refresh_usage(self, stores: dict[int, StoreStatus]) -> None:
+        if self.node is not None:
+            _copy_usage(self.node.status(), stores[self.node.id])
+
+    def claim_now(self, writes: list[Write]) -> Reply | None:
+        """None if it takes a trip, or a thread."""
+        node = self.node
+        if node is None or any(write.stores != [node.id] for write in writes):
+            return None
+        if self.replicas > 1:
+            self._count_copies(writes)
+        return node.claim_now([write.blob for write in writes])
+
+    async def claim(self, writes: list[Write]) -> Reply:
+        """Takes the blobs over from their writer. Leaves in each write the stores that really have it."""
+        wanted: dict[int, list[int]] = {}
+        for write in writes:
+            for store in dict.fromkeys(write.stores):
+                wanted.setdefault(store, []).append(write.blob)
+        replies = dict(zip(wanted, await asyncio.gather(*(self._claim(*each) for each in wanted.items()))))
+        for write in writes:
+            write.stores = [s for s in dict.fromkeys(write.stores) if isinstance(replies[s], Done) and self._is_up(s)]
+        if all(write.stores for write in writes):
+            self._count_copies(writes)
+            return Done()
+        self.abandon(writes)
+        refusals = (reply for reply in replies.values() if isinstance(reply, Failed) and reply is not LINK_LOST)
+        return next(refusals, Gone())
+
+    def _count_copies(self, writes: list[Write]) -> None:
+        possible = min(self.replicas, len(self.peers) + (self.node is not None))
+        if any(len(write.stores) < possible for write in writes):
+            self.needs_repair.set()
+
+    def _is_up(self, store: int) -> bool:
+        return store in self.peers or (self.node is not None and store == self.node.id)
+
+    async def _claim(self, store: int, blobs: list[int]) -> Reply:
+        if self.node is not None and store == self.node.id:
+            return await self.node.claim(blobs)
+        return await self.peers[store].ask(storage.Claim(blobs=blobs)) if store in self.peers else Gone()
+
+    def abandon(self, writes: list[Write]) -> None:
+        for write in writes:
+            for store in write.stores:
+                self.discard(store, storage.Discard(blobs=[write.blob]))
+
+    def discard(self, store: int, order: storage.Discard) -> None:
+        for needed in self._savers.values():
+            later = storage.Discard(
+                blobs=[blob for blob in order.blobs if blob in needed],
+                ranges={blob: order.ranges.pop(blob) for blob in list(order.ranges) if blob in needed},
+            )
+            if later.blobs or later.ranges:
+                self._withheld.append((store, later))
+                order.blobs = [blob for blob in order.blobs if blob not in needed]
+        if self.node is not None and store == self.node.id:
+            self.node.discard(order)
+        elif store in self.peers:
+            self.peers[store].tell(order)
+
+    def keep_for(self, saver: object, blobs: Container[int]) -> None:
+        self._savers[saver] = blobs
+
+    def pass_on_trims(self, source: int, target: int, blobs: Iterable[int]) -> None:
+        """What `source` was told to cut from these blobs while they were kept, their new copies must cut too."""
+        copied = set(blobs)
+        for order in [order for store, order in self._withheld if store == source]:
+            if ranges := {blob: order.ranges[blob] for blob in copied.intersection(order.ranges)}:
+                self._withheld.append((target, storage.Discard(ranges=ranges)))
+
+    def release(self, saver: object) -> None:
+        if self._savers and self._savers.pop(saver, None) is not None:
+            withheld, self._withheld = self._withheld, []
+            for store, order in withheld:
+                self.discard(store, order)
+
+
+def _note_usage(stores: dict[int, StoreStatus], store: int, answer: asyncio.Future[Reply]) -> None:
+    if not answer.cancelled() and isinstance(usage := answer.result(), Usage) and store in stores:
+        _copy_usage(usage.store, stores[store])
+
+
+def _copy_usage(source: StoreStatus, target: StoreStatus) -> None:
+    target.memory_bytes, target.resident_bytes = source.memory_bytes, source.resident_bytes
+    target.spilled_bytes = source.spilled_bytes

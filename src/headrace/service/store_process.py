@@ -1,0 +1,82 @@
+"""A store in a process of its own: stays joined to the ledger, and does as it says."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from functools import partial
+
+from headrace.errors import AuthenticationError, Error
+from headrace.protocol import storage
+from headrace.protocol.handshake import Welcome
+from headrace.protocol.replies import Failed, Reply, Usage
+from headrace.service.connection import Connection
+from headrace.service.copying import Copier
+from headrace.service.node import StoreNode
+from headrace.service.peer import RESPONSE, Peer, dial
+
+log = logging.getLogger("headrace")
+
+
+class StoreProcess:
+    def __init__(self, node: StoreNode, ledger: str, secret: str, welcome: Welcome) -> None:
+        self._node, self._ledger, self._secret, self._welcome = node, ledger, secret, welcome
+        self._copier = Copier(node, secret)
+        self._lost = asyncio.Event()
+        self._expected = False
+
+    async def join(self, sock: socket.socket) -> None:
+        connection = Connection(sock, lambda *_: None)
+        self._lost.clear()
+        self._expected = False
+        connection.on_close.append(lambda _: self._lost.set())
+        peer = Peer(connection, partial(self._obey, connection))
+        reply = await peer.ask(storage.Join(store=self._node.status(), blobs=self._node.inventory()))
+        if isinstance(reply, Failed):
+            connection.close()
+            raise reply.error()
+
+    def _obey(self, connection: Connection, order: storage.StoreOrder, call: int) -> None:
+        def answer(reply: Reply) -> None:
+            connection.send(reply, call, RESPONSE)
+
+        if isinstance(order, storage.Discard):
+            self._node.discard(order)
+        elif isinstance(order, storage.ShuttingDown):
+            self._expected = True
+        elif isinstance(order, storage.Ping):
+            answer(Usage(self._node.status()))
+        elif isinstance(order, (storage.Survey, storage.Copy)):
+            self._node.spawn(self._copier.obey(order), answer)
+        elif (reply := self._node.claim_now(order.blobs)) is not None:
+            answer(reply)
+        else:
+            self._node.spawn(self._node.claim(order.blobs), answer)
+
+    async def stay(self) -> None:
+        """Returns when the ledger has gone for good."""
+        while True:
+            await self._lost.wait()
+            log.log(logging.INFO if self._expected else logging.WARNING, "lost the ledger at %s", self._ledger)
+            if not await self._rejoin():
+                return
+
+    async def _rejoin(self) -> bool:
+        delay = 0.02
+        while True:
+            try:
+                sock, welcome, _ = await dial(self._ledger, self._secret)
+                if welcome.service != self._welcome.service:
+                    sock.close()
+                    return False
+                await self.join(sock)
+                return True
+            except AuthenticationError:
+                return False  # some other service has the address now
+            except Error as error:
+                # Only a ledger with a state folder comes back; but silence may be the network's fault.
+                if not self._welcome.durable and isinstance(error.__cause__, ConnectionRefusedError):
+                    return False
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, 1.0)

@@ -1,0 +1,1 @@
+"""The real ledger among simulated workers, stores and faults. One seed replays one history."""
