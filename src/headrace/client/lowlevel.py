@@ -38,6 +38,7 @@ from headrace.protocol.replies import (
     Report,
     Table,
     Texts,
+    Updated,
     Watched,
 )
 from headrace.protocol.status import Event, PartitionStatus
@@ -131,11 +132,11 @@ def upsert_rows(
     *,
     settings: PartitionSettings | None = None,
     timeout: float | None = None,
-) -> Operation[Table]:
+) -> Operation[Updated]:
     """`update_rows`, but a key that is missing becomes a new row. Describes the rows as they then are."""
     command = commands.Update(partition=partition, settings=settings, rows=keys, tags=tags, create=True)
     command.write, command.describe, command.any_dtype = values.write if values else None, True, True
-    return expect((yield from sending.send(session, command, [values], timeout)), Table)
+    return expect((yield from sending.send(session, command, [values], timeout)), Updated)
 
 
 def replace_tags(session: Session, partition: str, tags_by_row: Mapping[int, Tags]) -> Operation[None]:

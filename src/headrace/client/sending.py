@@ -18,7 +18,7 @@ from headrace.protocol import commands, storage
 from headrace.protocol.cells import Write
 from headrace.protocol.framing import pairs
 from headrace.protocol.options import PartitionSettings
-from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Opened, Reply, Reserved, Table
+from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Opened, Reply, Reserved, Table, Updated
 from headrace.settings import INLINE_BYTES, KIB
 from headrace.store.mapping import PAGE
 
@@ -194,7 +194,7 @@ def _attempt(
         reply = yield from session.exchange(channel, ticket, command, payload)
         return reply
     finally:
-        staging.finish(claimed=isinstance(reply, (Done, Table)))
+        staging.finish(claimed=isinstance(reply, (Done, Updated)))
         session.ledger.release(channel) if reply is not None else channel.close()
 
 

@@ -158,16 +158,17 @@ def _pack_jagged(jagged: Any) -> _Packed:
 
 def _pack_list(rows: list[Any], any_dtype: bool = False) -> _Packed:
     first = type(rows[0]) if rows else None
+    is_tensor = first is getattr(sys.modules.get("torch"), "Tensor", ())
+    if is_tensor and len(rows) == 1 and elements.is_raw(rows[0]) and (array := elements.from_tensor(rows[0])).ndim:
+        # Trainers put one trajectory at a time, with a dozen fields, so this case is worth a short path.
+        form = Form(TENSOR, elements.tensor_dtype_name(rows[0].dtype), array.shape, True)
+        return _Packed(1, form, array.nbytes, [], [elements.to_bytes(array)] if array.size else [])
     if first is np.ndarray:
         if all(type(row) is first and row.dtype.kind in "biufc" and row.ndim for row in rows):
             names = [elements.array_dtype_name(row.dtype) or "" for row in rows]
             if all(names) and (dtype := _shared_dtype(names, rows, any_dtype)):
                 return _pack_listed(ARRAY, dtype, rows)
-    elif (
-        rows
-        and first is getattr(sys.modules.get("torch"), "Tensor", None)
-        and all(type(row) is first and elements.is_raw(row) for row in rows)
-    ):
+    elif is_tensor and all(type(row) is first and elements.is_raw(row) for row in rows):
         names = [elements.tensor_dtype_name(row.dtype) for row in rows]
         if dtype := _shared_dtype(names, rows, any_dtype):
             arrays = [elements.from_tensor(row) for row in rows]
@@ -179,8 +180,6 @@ def _pack_list(rows: list[Any], any_dtype: bool = False) -> _Packed:
 
 def _shared_dtype(dtypes: list[str], rows: list[Any], any_dtype: bool) -> str | None:
     """The dtype of the rows that are not empty. None if the rows must be stored as objects."""
-    if len(rows) == 1:
-        return dtypes[0]
     first = 0
     if dtypes.count(dtypes[0]) < len(dtypes):
         if any_dtype:

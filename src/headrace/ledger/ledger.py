@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from headrace.errors import Error, Timeout
 from headrace.ledger.commands import commit, grant, manage, ranks, read, sessions, stores, take, write
 from headrace.ledger.commands.budget import MemoryBudget
-from headrace.ledger.commands.lookup import find_rows
 from headrace.ledger.commands.settings import obtain
 from headrace.ledger.diagnostics import explain, invariants, reporting
 from headrace.ledger.recovery import loading, restoring, saving
@@ -265,7 +264,7 @@ def _change(handler: Callable[[State, Any], Reply]) -> _Handler:
 def _update(ledger: Ledger, caller: Caller, command: commands.Update) -> Reply:
     reply = _once(ledger, caller, write.update, ledger.budget, command)
     if command.describe and isinstance(reply, Done) and (partition := ledger.state.partitions.get(command.partition)):
-        return read.table(partition, find_rows(partition, command.rows, missing_ok=True), command.shapes)
+        return read.updated(partition, command)
     return reply
 
 

@@ -81,8 +81,7 @@ class Update(Creating, kw_only=True):
     version: Natural | None = None
     create: bool = False  # keys that are missing become new rows
     replace_tags: bool = False
-    describe: bool = False  # reply with a Table of the rows as they now are
-    shapes: bool = False  # in that Table
+    describe: bool = False  # reply with `Updated`
     any_dtype: bool = False  # as in Put
 
 

@@ -109,6 +109,13 @@ class Table(Reply):
     sealed: bool = False
 
 
+class Updated(Reply):
+    """The rows of an update, as they now are."""
+
+    tags: list[dict[str, Any]]
+    fields: list[str]  # that are ready on all of them
+
+
 class Listing(Reply):
     partitions: dict[str, dict[Any, dict[str, Any]]]
 
@@ -195,5 +202,5 @@ class Reserved(Reply):
 AnyReply = (
     Done | Failed | NoRoom | Gone | Waiting | Delivery | Plan | Granted | Ended | Table | Listing | Numbers | Texts
     | Opened | Watched | Report | Events | StoreList | SamplerRequest | Answer | Saved | Reserved | Usage | Changes
-    | CallList
+    | CallList | Updated
 )  # fmt: skip

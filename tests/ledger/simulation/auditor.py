@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from headrace.ledger.table import facts
 from headrace.protocol import commands as do
-from headrace.protocol.replies import Changes, Done, Granted, Listing, Plan, Table, Watched
+from headrace.protocol.replies import Changes, Done, Granted, Listing, Plan, Table, Updated, Watched
 
 _TESTS = {
     "exists": lambda value, wanted: (value is not None) == wanted,
@@ -201,6 +201,10 @@ class Auditor:
             ids = rows if command.rows is None else self._ids(command.partition, command.rows)
             assert reply.rows == [i for i in ids if i in rows], "other rows were described"
             self._check_rows(reply, rows)
+        elif isinstance(reply, Updated):
+            own = [rows[i] for i in self._ids(command.partition, command.rows) if i in rows]
+            ready = set.intersection(*[row.cells.keys() - row.open for row in own]) if own else set()
+            assert (reply.tags, {*reply.fields}) == ([row.tags for row in own], ready), "an update is described wrongly"
         elif isinstance(reply, Listing):
             names = [name for name in self.present if command.partition in (None, name)]
             assert reply.partitions == {name: self._listing(name, command) for name in names}, "a listing is wrong"

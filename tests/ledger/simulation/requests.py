@@ -130,7 +130,7 @@ class Requests:
         count = len(command.rows)
         command.tags = self.maybe(self._tags(self.rng.choice(["kind", "reward"]), count), 0.5)
         command.replace_tags, command.any_dtype = self.chance(0.2), self.chance(0.05)
-        command.describe, command.shapes = self.chance(0.3), self.chance(0.3)
+        command.describe = self.chance(0.3)
         return command, self._cells(self.rng.choice([[], ["score"], ["prompt", "response"]]), count)
 
     def reserve_for(self, call):

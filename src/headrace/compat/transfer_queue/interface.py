@@ -151,8 +151,8 @@ def _upsert(
 ) -> Operation[KVBatchMeta]:
     client, meta = (yield from _attached()), KVBatchMeta(partition_id=partition)
     fields = yield from values.parsed(fields, parser)
-    table = yield from writing.upsert(client._session, client._rules, partition, keys, fields, tags)
-    meta.keys, meta.tags, meta.fields = list(keys), table.tags, picking.common_fields(table)
+    updated = yield from writing.upsert(client._session, client._rules, partition, keys, fields, tags)
+    meta.keys, meta.tags, meta.fields = list(keys), updated.tags, sorted(updated.fields)
     return meta
 
 

@@ -18,7 +18,7 @@ from headrace.compat.transfer_queue.picking import describe
 from headrace.compat.transfer_queue.schema import Described
 from headrace.errors import DuplicateKey, InvalidArgument
 from headrace.protocol.options import PartitionSettings
-from headrace.protocol.replies import Table
+from headrace.protocol.replies import Updated
 from headrace.protocol.tags import Tags
 
 MaybeTags = Sequence[Tags | None] | None
@@ -92,7 +92,7 @@ def only_partition(meta: BatchMeta) -> str | None:
 
 def upsert(
     session: Session, rules: Rules, partition: str, keys: list[Any], data: Any, tags: MaybeTags
-) -> Operation[Table]:
+) -> Operation[Updated]:
     encoded, stored_tags = values.encoded(data, len(keys)), row_tags(tags, len(keys), None, None)
     if rules.group_tag is not None and (yield from _add_to_groups(session, rules, partition, keys, encoded, tags)):
         encoded = stored_tags = None

@@ -75,11 +75,11 @@ def _check_column(column: Column, count: int) -> int:
         raise InvalidArgument(f"a field's name must have 1 to {limits.MAX_NAME_CHARS} characters, not {len(name)}")
     if not isinstance(sizes, int) and len(sizes) != count:
         raise InvalidArgument(f"field `{name}` has {len(sizes)} values for {count} rows")
+    shape = form.shape
     sound = (
         form.kind not in (MIXED, NO_VALUES.kind)
-        and len(form.shape) <= MAX_RANK
-        and min(form.shape, default=0) >= VARIES
-        and len(column.dims) == count * form.shape.count(VARIES)
+        and (not shape or (len(shape) <= MAX_RANK and min(shape) >= VARIES))
+        and len(column.dims) == count * shape.count(VARIES)
         and (not column.dims or 0 <= min(column.dims) <= max(column.dims) < 2**63)
         and (sizes if isinstance(sizes, int) else min(sizes, default=0)) >= 0
     )

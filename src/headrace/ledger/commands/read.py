@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress
 from typing import Any
 
 from headrace.errors import NotFound, StaleHandle
@@ -13,7 +13,7 @@ from headrace.ledger.table.feed import Feed
 from headrace.ledger.table.locating import locate
 from headrace.ledger.table.rows import Rows, RowSet, compact, in_order
 from headrace.protocol import commands
-from headrace.protocol.replies import Changes, Done, Listing, Numbers, Plan, Table
+from headrace.protocol.replies import Changes, Done, Listing, Numbers, Plan, Table, Updated
 from headrace.scheduling.where import Filter, compile_where
 
 
@@ -66,22 +66,17 @@ def segments(state: State, command: commands.Segments) -> Numbers:
 def describe(state: State, command: commands.Describe) -> Table:
     partition = find_partition(state, command.partition, command.rows or ())
     rows = in_order(partition.rows) if command.rows is None else find_rows(partition, command.rows, command.missing_ok)
-    return table(partition, rows, command.shapes)
-
-
-def table(partition: Partition, rows: Rows, shapes: bool) -> Table:
     fields, wanted = partition.fields.values(), RowSet(rows)
     sets = [f.ready for f in fields], [f.open for f in fields], [task.done for task in partition.tasks.values()]
-    classes = classify(wanted, [each for kind in sets for each in kind])
-    classes.sort(key=lambda each: each.min())
+    classes = sorted(classify(wanted, chain(*sets)), key=RowSet.min)
     states: list[Any] = [
-        tuple([at for at, each in enumerate(kind) if members.min() in each] for kind in sets) for members in classes
+        [[at for at, each in enumerate(kind) if row in each] for kind in sets] for row in map(RowSet.min, classes)
     ]
     state_of = [0] * len(rows)
     if len(classes) > 1:
         numbers = {row: number for number, members in enumerate(classes) for row in members}
         state_of = list(map(numbers.__getitem__, rows))
-    on_all = [field.name for field in fields if wanted <= field.ready] if shapes and rows else []
+    on_all = [field.name for field in fields if wanted <= field.ready] if command.shapes and rows else []
     return Table(
         list(rows),
         partition.keys_of(rows),
@@ -97,7 +92,13 @@ def table(partition: Partition, rows: Rows, shapes: bool) -> Table:
     )
 
 
-def classify(rows: RowSet, sets: Sequence[RowSet]) -> list[RowSet]:
+def updated(partition: Partition, command: commands.Update) -> Updated:
+    wanted = RowSet(rows := find_rows(partition, command.rows, missing_ok=True))
+    ready = [name for name, field in partition.fields.items() if wanted <= field.ready] if rows else []
+    return Updated(partition.tags.encoded(rows), ready)
+
+
+def classify(rows: RowSet, sets: Iterable[RowSet]) -> list[RowSet]:
     """Splits the rows into classes, so that each of the sets has either all of a class or none of it."""
     classes = [rows] if rows else []
     for each in sets:

@@ -11,7 +11,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from headrace.protocol.cells import MIXED, NO_VALUES, Form, merge_forms
+from headrace.protocol.cells import MIXED, NO_VALUES, VARIES, Form, merge_forms
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class Family:
     form: Form  # covers all that the field has had
     chunks: int = 0  # these two count only the live values
     nbytes: int = 0
+    widest: bool = False  # listed, and ragged on every axis, as most fields soon are
 
 
 class Forms:
@@ -36,8 +37,9 @@ class Forms:
         family = self.families.get(key)
         if family is None:
             family = self.families[key] = Family(form)
-        elif form != family.form and (wider := merge_forms(family.form, form)) != family.form:
+        elif not family.widest and (wider := merge_forms(family.form, form)) != family.form:
             family.form, self._merged = wider, None
+            family.widest = wider.listed and wider.shape.count(VARIES) == len(wider.shape)
         return family
 
     def add(self, form: Form, nbytes: int) -> Family:

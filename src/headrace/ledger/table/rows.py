@@ -81,7 +81,7 @@ class RunMap(Generic[T]):
     def runs(self, rows: Rows) -> list[tuple[int, int, T | None]]:
         """The start, stop and value of each stretch of these rows that has one value."""
         found, page_of = [], self._pages.get
-        for start, stop in runs(rows):
+        for start, stop in ((rows.start, rows.stop),) if type(rows) is range else runs(rows):
             while start < stop:
                 starts, values = page_of(start >> _PAGE_BITS, _EMPTY_PAGE)
                 at = bisect_right(starts, start)
@@ -117,6 +117,13 @@ class RunMap(Generic[T]):
                 self._pages[number] = ([NO_ROW - 1, start, stop], [None, value, None])
             return
         starts, values = page
+        if start == starts[-1] and value is not None:  # as most writes are: right after the last
+            if values[-2] == value:
+                starts[-1] = stop
+            else:
+                starts.append(stop)
+                values.insert(-1, value)
+            return
         low = bisect_left(starts, start)
         high = bisect_right(starts, stop, low)
         after = values[high - 1]
