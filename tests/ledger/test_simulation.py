@@ -1,4 +1,4 @@
-from collections import Counter
+from functools import cache
 
 import pytest
 
@@ -15,26 +15,34 @@ from headrace.protocol import commands
 from tests.ledger.simulation.options import all_options
 from tests.ledger.simulation.world import simulate
 
-SEEDS = range(16)
+SEEDS = range(80)  # a test stops at the first of these that gives it all that it looks for
+OPTIONS, EVENTS = 0, 1
 ANSWERED_BY_THE_SERVICE = {commands.Calls, commands.Goodbye, commands.Save}
 
 
-@pytest.fixture(scope="module")
-def histories():
-    """Each has kept every promise through delays, duplicates, crashes and restarts, or this raises."""
-    return [simulate(seed) for seed in SEEDS]
+@cache
+def seen_in(seed):
+    """The history has kept every promise through delays, duplicates, crashes and restarts, or this raises."""
+    world = simulate(seed)
+    return world.options_used, set(world.happened)
 
 
-def test_every_command_is_sent_with_every_option(histories):
+def never_seen(wanted, part):
+    for seed in SEEDS:
+        if not (wanted := wanted - seen_in(seed)[part]):
+            break
+    return wanted
+
+
+def test_every_command_is_sent_with_every_option():
     kinds = set(commands.LedgerCommand.__args__) - ANSWERED_BY_THE_SERVICE
     every = {option for kind in kinds for option in all_options(kind)}
-    assert every - set().union(*[world.options_used for world in histories]) == set()
+    assert never_seen(every, OPTIONS) == set()
 
 
-def test_every_kind_of_fact_happens(histories):
-    happened = sum((world.happened for world in histories), Counter())
-    assert [kind.__name__ for kind in facts.AnyFact.__args__ if not happened[kind.__name__]] == []
-    assert happened["restart"] and happened["work between commands"]
+def test_every_kind_of_fact_happens():
+    every = {kind.__name__ for kind in facts.AnyFact.__args__} | {"restart", "work between commands"}
+    assert never_seen(every, EVENTS) == set()
 
 
 def nothing(*_):

@@ -341,7 +341,7 @@ _KINDS = {
     Requests.take_ranked: 3,
     Requests.take_kept: 1,
     Requests.take_named: 3,
-    Requests.take_and_finish: 2,
+    Requests.take_and_finish: 5,
     Requests.take_sampled: 3,
     Requests.call_sampler: 1,
     Requests.peek: 2,

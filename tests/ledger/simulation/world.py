@@ -225,6 +225,11 @@ class World:
             self._unchecked = True
             self.service.run(self.ledger.cancel, call.caller)
 
+    def kill_before_it_confirms(self):
+        sessions = {caller.session for caller in self.auditor.unconfirmed}
+        if workers := [worker for worker in self.workers if worker.session in sessions]:
+            self.kill(self.rng.choice(workers))
+
     def kill(self, worker=None):
         worker = worker or self.rng.choice(self.workers)
         self._forget(worker)
@@ -320,6 +325,7 @@ class World:
 # Each with its chance in one step.
 _FAULTS = {
     World.kill: 0.02,
+    World.kill_before_it_confirms: 0.1,
     World.abandon: 0.03,
     World.confirm: 0.05,
     World.lose_connection: 0.01,
