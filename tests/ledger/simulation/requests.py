@@ -51,7 +51,7 @@ class Requests:
             uses=uses,
             ratio=maybe(Ratio("train" if uses else rng.choice(TASKS), 2.0 if uses else 1.0, 2, 4.0), 0.3),
             keep_rows=maybe(20, 0.15),
-            max_tries=maybe(2, 0.3),
+            max_tries=maybe(rng.choice([1, 2]), 0.3),
         )
 
     def _random_ranked_take(self):
