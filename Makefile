@@ -7,7 +7,7 @@ VERL := .envs/verl
 TRL := .envs/trl
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-more bench-ledger bench-verl
+.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-step bench-calls bench-more bench-ledger bench-verl
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
@@ -25,7 +25,12 @@ demo-verl: $(VERL)/.installed
 demo-trl: $(TRL)/.installed
 	$(TRL)/bin/python -m examples.trl_off_policy.train $(ARGS)
 
-bench: $(STAMP) $(PEER)/.installed
+bench: bench-step bench-calls
+
+bench-step: $(STAMP) $(PEER)/.installed
+	$(BIN)/python -m benchmarks.step --peer $(PEER)/bin/python $(ARGS)
+
+bench-calls: $(STAMP) $(PEER)/.installed
 	$(BIN)/python -m benchmarks.compare --peer $(PEER)/bin/python $(ARGS)
 
 bench-more: $(STAMP)

@@ -1,0 +1,1 @@
+"""A training step as verl drives it, on TransferQueue and on Headrace."""
