@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.client import recycling
 from headrace.protocol.framing import pairs
 from headrace.settings import KIB, MIB
 from headrace.store.extents import round_up
@@ -19,7 +20,9 @@ _UNLOCKED_BYTES = 256 * KIB  # from here, a copy lets other threads run
 
 
 def _aligned(size: int, alignment: int) -> Buffer:
-    spare = np.empty(size + alignment, np.uint8)  # numpy asks for huge pages, which torch does not
+    if size >= recycling.FROM_BYTES:
+        return recycling.results.allocate(size)
+    spare = np.empty(size + alignment, np.uint8)
     start = -spare.__array_interface__["data"][0] % alignment
     return spare[start : start + size]
 
