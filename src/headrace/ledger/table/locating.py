@@ -43,8 +43,13 @@ def _locate_runs(field: Field, rows: Rows, form: Form, homes: _Homes) -> tuple[C
         stretches = _joined(cells)
     else:
         stretches = [(place.chunk, start - place.base, stop - start) for start, stop, place in places if place]
+    all_vary = form.shape.count(VARIES) == len(form.shape)
     for chunk, position, count in stretches:
-        _add_span(spans, homes, chunk, position, count)
+        nbytes = _add_span(spans, homes, chunk, position, count)
+        if count == 1 and all_vary and not chunk.dims:  # as for every cell of rows that were put one by one
+            found.sizes.append(nbytes)
+            found.dims += chunk.form.shape
+            continue
         found.sizes += chunk.sizes(position, count)
         if chunk.form.shape != form.shape:
             for each in range(position, position + count):
