@@ -204,7 +204,7 @@ class Ledger:
             self.waits.retry(waiter)
 
     def _time_out(self, caller: Caller) -> None:
-        if not self.waits.retry(waiter := self.waits.all[caller]):
+        if not self.waits.retry(waiter := self.waits.all[caller]) and (waiter.deadline or 0) <= self.state.now:
             seconds = round(waiter.command.timeout, 2)  # a put's is what was left of the caller's
             failure = Timeout(f"after {seconds:g} s, {explain.waiter(self.waits, waiter)}")
             self.waits.answer(waiter, Failed.of(failure))

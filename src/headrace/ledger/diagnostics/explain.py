@@ -23,6 +23,8 @@ def waiter(waits: Waits, waiting: Waiter) -> str:
         return waits.samplers.why(waiting)
     if (call := waiting.call) is None:
         text = f"{command.task or 'a wait'} waits, but {no_partition(state, command.partition)}"
+    elif waiting in waits.behind:
+        text = f"{command.task or 'a wait'} waits while the ledger indexes the rows of `{command.partition}` for it"
     else:
         text = TakeExplanation(state, call.partition, call.index, command).text(waiting.caller.session)
     return "; ".join(filter(None, [text, waits.samplers.why(waiting), blocked_puts(waits, command.partition)]))

@@ -23,7 +23,7 @@ from headrace.protocol.tags import Tags
 class Policy(Listener):
     """It hears what happens to its table, as a `Listener`, and answers the questions below. It overrides what it needs.
 
-    Its state may change only while it hears, or in `apply`, because a restart replays those and nothing else.
+    Its saved state may change only while it hears, or in `apply`, because a restart replays those and nothing else.
     """
 
     name: ClassVar[str]  # of the setting that turns it on; it is stored, so it never changes

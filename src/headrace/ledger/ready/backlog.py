@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
+from headrace.ledger.ready.pace import Pace
 from headrace.ledger.table.records import Task
-from headrace.ledger.table.rows import RowSet, in_order, pop_slice
+from headrace.ledger.table.rows import RowSet, in_order
 from headrace.ledger.table.table import Table
 from headrace.protocol.tags import PLAIN_TYPES, visible
 from headrace.scheduling.paged import PagedDict
@@ -69,6 +70,7 @@ class Backlog:
         self._unfiltered: dict[Follower, None] = {}
         self._by_group = self._sees_all = self._stateful = 0
         self.unrouted = RowSet()  # sorted, but their followers have yet to hear of it
+        self.pace = Pace()
         self.wake: Callable[[], None] | None = None  # while it sleeps; see `Indexes.sleep`
 
     @property
@@ -127,7 +129,7 @@ class Backlog:
                 else:
                     self.stirred.update(self._unfiltered)
         if self.unrouted:
-            self._route(pop_slice(self.unrouted))
+            self._route(self.pace.next_slice(self.unrouted, self.table.context.now))
         return not self.unrouted
 
     def _sort(self, rows: RowSet) -> bool:

@@ -15,8 +15,9 @@ from msgspec import Struct
 
 from headrace.ledger.ready import orders
 from headrace.ledger.ready.backlog import Backlog
+from headrace.ledger.ready.pace import Pace
 from headrace.ledger.table.records import Group, Task
-from headrace.ledger.table.rows import Rows, RowSet, RunMap, in_order, pop_slice
+from headrace.ledger.table.rows import Rows, RowSet, RunMap, in_order
 from headrace.protocol.commands import Take
 from headrace.protocol.options import Order
 from headrace.scheduling.paged import PagedDict
@@ -106,6 +107,7 @@ class ReadyIndex:
         self._rejected = RowSet()  # complete rows that fail the filter, and not for want of a tag
         self._members = PagedDict[Rows]()
         self._unit_of = RunMap[int]()
+        self._pace = Pace()
         if self._where or self._holders or self.pool is not None or self.sees_all or self.by_group:
             self.marked: RowSet | None = RowSet()
             self.matching, self.rows = RowSet(), RowSet()
@@ -119,10 +121,15 @@ class ReadyIndex:
 
     def catch_up(self) -> bool:
         """Does one slice of work, and returns whether that was all. Until then, nothing else here can be trusted."""
-        if not self.backlog.catch_up():
-            return False
+        backlog_is_current = self.backlog.catch_up()
+        return self.look_at_marked() and backlog_is_current
+
+    def look_at_marked(self) -> bool:
+        """One slice of the rows that the backlog has passed on so far. Returns whether that was all of them."""
         if self.marked:
-            rows = pop_slice(self.marked)
+            rows = self._pace.next_slice(self.marked, now := self.table.context.now)
+            if self.marked and not self.backlog.unrouted:
+                self.backlog.pace.go_on(now)
             fit = self._filter(rows)
             (self._place_groups if self.query.whole_groups else self._place_rows)(rows, fit)
             for rule in self.rules if self.sees_all else ():

@@ -39,9 +39,9 @@ def in_order(rows: RowSet, limit: int | None = None) -> Rows:
     return range(first, first + count) if rows.contains_range(first, first + count) else list(islice(rows, count))
 
 
-def pop_slice(rows: RowSet) -> RowSet:
-    """Removes and returns the oldest rows of a set, as many as one slice of work takes."""
-    oldest = rows.copy() if len(rows) <= SLICE_ROWS else RowSet(in_order(rows, SLICE_ROWS))
+def pop_slice(rows: RowSet, more: int = 0) -> RowSet:
+    """Removes and returns the oldest rows of a set: as many as one slice of work takes, and so many more."""
+    oldest = rows.copy() if len(rows) <= SLICE_ROWS + more else RowSet(in_order(rows, SLICE_ROWS + more))
     rows -= oldest
     return oldest
 

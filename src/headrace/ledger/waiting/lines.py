@@ -116,6 +116,8 @@ class BacklogLines:
             return _alone(self.waiters)
         self.behind = not backlog.catch_up()
         if self.behind:
+            for index in backlog.stirred.keys() & self._on_index.keys():
+                index.look_at_marked()  # or steady writes would pile up there
             return []
         situation, self._situation = self._situation, self._describe()
         stirred, backlog.stirred = backlog.stirred, {}

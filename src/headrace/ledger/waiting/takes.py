@@ -91,16 +91,19 @@ class Takes(Queues):
         return bool(self._behind or self.waiters.behind)
 
     def work(self) -> None:
-        """One slice of catching up."""
+        """One slice of catching up for a single take, and one for a backlog's lines."""
         if self.waiters.behind:
             waiter = next(iter(self.waiters.behind))
             self.waiters.retry(waiter)
-            if waiter not in self.waiters.behind and (lines := waiter.place) is not None:
-                lines.look_again()
-                self._behind[lines] = None
-        elif self._behind:
+            if waiter not in self.waiters.behind and waiter.place is not None:
+                self._look_again(waiter.place)
+        if self._behind:
             del self._behind[lines := next(iter(self._behind))]
             self._serve([lines])
+
+    def _look_again(self, lines: BacklogLines) -> None:
+        lines.look_again()
+        self._behind[lines] = None
 
     def _serve(self, backlogs: list[BacklogLines]) -> None:
         """The oldest waiter first, whatever its terms."""
@@ -112,11 +115,14 @@ class Takes(Queues):
         heapq.heapify(heap)
         while heap:
             line = heapq.heappop(heap)[2]
-            first = next(iter(line), None)
-            if first and waiters.is_waiting(first) and first not in waiters.behind and waiters.retry(first):
+            if (first := next(iter(line), None)) is None or not waiters.is_waiting(first):
+                continue
+            if first not in waiters.behind and waiters.retry(first):
                 line.pop(first, None)
                 if line:
                     heapq.heappush(heap, (next(iter(line)).arrival, id(line), line))
+            elif first in waiters.behind and len(line) > 1:  # however it leaves, the others must get their turn
+                self._look_again(first.place)
         for lines in backlogs:
             if (session := lines.last_holder()) in waiters.by_session:
                 for waiter in [each for each in waiters.by_session[session] if each.place is lines]:

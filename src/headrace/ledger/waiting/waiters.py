@@ -16,6 +16,10 @@ from headrace.protocol.commands import CallSampler, ReserveSpace, Take, Watch
 from headrace.protocol.replies import Failed, Reply
 from headrace.protocol.status import Event
 
+# A take whose index is still catching up may well have its rows, so it gets this long past its timeout. A client
+# waits a little longer than that for the answer.
+CATCH_UP_SECONDS = 1.5
+
 
 @dataclass(eq=False, slots=True)
 class Waiter:
@@ -26,7 +30,7 @@ class Waiter:
     arrival: int
     place: Any = None  # where its queues have filed it
     call: TakeCall | None = None  # for a take whose partition exists
-    timed: bool = False
+    deadline: float | None = None  # once it has a timer
 
 
 Line = OrderedDict[Waiter, None]  # oldest first; unlike a dict, it stays quick when it is emptied from the front
@@ -69,15 +73,21 @@ class Waiters:
             reply = waiter.queues.attempt(waiter)
         except Behind:
             self.behind[waiter] = None
+            self._set_timer(waiter, CATCH_UP_SECONDS)
             return False
         except Error as error:
             reply = Failed.of(error)
         if reply is not None:
             self.answer(waiter, reply)
-        elif not waiter.timed and waiter.command.timeout is not None:
-            waiter.timed = True  # only now, so that even a timeout of zero gets one whole attempt
-            self.state.timers.set(("timeout", waiter.caller), waiter.began + waiter.command.timeout)
+        else:
+            self._set_timer(waiter)  # only now, so that even a timeout of zero gets one whole attempt
         return reply is not None
+
+    def _set_timer(self, waiter: Waiter, extra: float = 0.0) -> None:
+        timeout = waiter.command.timeout
+        if timeout is not None and waiter.deadline != (deadline := waiter.began + timeout + extra):
+            waiter.deadline = deadline
+            self.state.timers.set(("timeout", waiter.caller), deadline)
 
     def retry_line(self, line: Line) -> None:
         """If the first cannot be answered, nor can those behind it."""
@@ -98,7 +108,7 @@ class Waiters:
         waiter.queues.remove(waiter)
         self.behind.pop(waiter, None)
         discard(self.by_session, caller.session, waiter)
-        if waiter.timed:
+        if waiter.deadline is not None:
             state.timers.cancel(("timeout", caller))
         if waiter.began < state.now:
             if waiter.call is not None:
