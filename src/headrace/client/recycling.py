@@ -1,6 +1,6 @@
 """Memory for large results, reused once the caller has let them go.
 
-A copy into a new page costs several times a copy into a used one, and `malloc` gives every large block back to the kernel.
+A copy into a new page costs several times a copy into a used one, and `malloc` keeps no large block.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ RESUME_SECONDS = 10.0  # work that has lain for longer was given up, so all that
 
 
 class Pace:
-    """A slice also takes as many rows as were marked since the last one. So its cost follows the size of those writes."""
+    """A slice also takes as many rows as were marked since the last one. Its cost follows those writes."""
 
     def __init__(self) -> None:
         self._left, self._until = 0, -math.inf
