@@ -31,8 +31,11 @@ def ask_again(service, everyone):
     waits = service.ledger.waits
     for waiter in list(waits.all.values()):
         if everyone or not (_depends_on_state_alone(waiter.command) or isinstance(waiter.command, do.ReserveSpace)):
+            place = waiter.place
             waits.retry(waiter)
             assert not waits.replies, f"{waiter.command} was left waiting, but another look gives {waits.replies}"
+            if isinstance(waiter.command, do.ReserveSpace) and waiter.place != place:
+                break  # a put that lacks two things has changed queues, and so no longer holds up those behind it
     service.carry_out(service.ledger.settle())
 
 

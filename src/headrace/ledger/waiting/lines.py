@@ -52,7 +52,8 @@ class BacklogLines:
         if waiter not in self.waiters:
             self.partition.indexes.add_waiter(index)
             threshold = pick.fewest_rows(index, take)
-            threshold = min(threshold, samplers.fewest_rows(take)) if take.sampler else threshold
+            if take.sampler:  # a poll that waits for the sampler is over if its rows go meanwhile
+                threshold = 0 if take.poll else min(threshold, samplers.fewest_rows(take))
             self.waiters[waiter] = index, (key := _line_key(waiter)), threshold
             if take.rows is None:
                 own = self._on_index.setdefault(index, _OnIndex())
@@ -103,7 +104,12 @@ class BacklogLines:
         backlog = self.backlog
         if backlog.complete or backlog.marked or backlog.wake or backlog.task.series or self.behind or not self.waiters:
             return False
-        return not (self._named or self._restless or self.partition.sealed or self.partition.replaced)
+        return not (self._named or self._restless or self.partition.sealed or self.partition.replaced or self._outdated)
+
+    @property
+    def _outdated(self) -> bool:
+        """Whether the partition has discarded its indexes, so that each waiter must find a new one."""
+        return next(iter(self.waiters.values()))[0].discarded
 
     def look_again(self) -> None:
         self._situation = None
@@ -111,7 +117,7 @@ class BacklogLines:
     def due(self) -> list[Line]:
         """The lines whose first waiter may have an answer, after the changes since the last call."""
         backlog, task, self.behind = self.backlog, self.backlog.task, False
-        if next(iter(self.waiters.values()))[0].discarded or self._series_changes != task.series_changes:
+        if self._outdated or self._series_changes != task.series_changes:
             self._series_changes = task.series_changes
             return _alone(self.waiters)
         self.behind = not backlog.catch_up()
