@@ -81,4 +81,6 @@ def _ask(ledger, call, now):
     reply = next((reply for effects in every for _, reply in received(effects)), None)
     if isinstance(reply, Table):
         return replace(reply, tasks=[], states=[(ready, unfinished) for ready, unfinished, _ in reply.states])
+    if (plan := getattr(reply, "plan", None)) and len(set(plan.rows)) < len(plan.rows):
+        reply.plan = None  # a row that fills a shard up may be sent once or twice
     return reply.kind if isinstance(reply, Failed) else reply

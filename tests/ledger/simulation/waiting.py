@@ -53,6 +53,7 @@ def check_blocked_puts(service, reservations):
     for put in puts:
         assert budget.obstacle(put.command, put.caller, put.arrival), f"{put.command} was left waiting for nothing"
     for resource, queue in budget.queues.items():
+        assert list(queue.values()) == sorted(queue.values()), f"the queue for {resource} is out of order"
         first = ledger.waits.all[next(iter(queue))]
         assert budget.obstacle(first.command, first.caller, -1) or _queues_elsewhere(budget, first), f"{resource} idles"
 

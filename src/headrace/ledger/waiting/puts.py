@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from headrace.ledger.commands.budget import MemoryBudget, Resource
 from headrace.ledger.table.groups import GroupName
@@ -47,8 +48,7 @@ class Puts(Queues):
                 own.by_group.setdefault(name, {})[waiter] = None
         if (resource := obstacle.resource) != waiter.place:
             self._leave_queue(waiter)
-            waiter.place = resource
-            budget.queues.setdefault(resource, OrderedDict())[waiter.caller] = waiter.arrival
+            self._join_queue(waiter, resource)
         self._be_patient(resource)
         return None
 
@@ -61,6 +61,16 @@ class Puts(Queues):
                 discard(own.by_group, name, waiter)
             if not own.waiters:
                 del self.by_partition[waiter.command.partition]
+
+    def _join_queue(self, waiter: Waiter, resource: Resource) -> None:
+        """One that comes from another queue goes ahead of the later puts here."""
+        waiter.place, queue = resource, self.budget.queues.setdefault(resource, OrderedDict())
+        later = list(takewhile(lambda caller: queue[caller] > waiter.arrival, reversed(queue)))
+        if len(later) == len(queue):
+            self._patience.pop(resource, None)
+        queue[waiter.caller] = waiter.arrival
+        for caller in reversed(later):
+            queue.move_to_end(caller)
 
     def _leave_queue(self, waiter: Waiter) -> None:
         if (resource := waiter.place) is not None:
