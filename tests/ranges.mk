@@ -8,7 +8,7 @@ floor = $(shell sed -n 's/.*"$(1)>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 PYTHON_FLOOR := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 create = rm -rf $(@D) && $(CONDA) create -q -y -p $(CURDIR)/$(@D) --override-channels -c conda-forge uv
 install = $(@D)/bin/uv pip install -q --python $(@D)/bin/python
-TEST_TOOLS := pytest pytest-timeout pytest-xdist build markdown-it-py
+TEST_TOOLS := pytest pytest-timeout pytest-xdist build markdown-it-py mypy
 
 # uv installs no bytecode, so without this every process would compile torch again.
 test-lowest test-highest test-newest-python: export PYTHONDONTWRITEBYTECODE =
