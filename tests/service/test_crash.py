@@ -150,7 +150,8 @@ def test_the_journal_is_compacted(serve, tmp_path):
             train.update([0], tags=[{"note": str(turn) * (500 * KIB)}])
         eventually(lambda: not (tmp_path / "journal-0").exists())
         kill(service)
-        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 24 * MIB  # 34 MiB were written
+        # Of the 34 MiB written, the first 16 have become a snapshot of 2. Up to 6 more are claimed for later steps.
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 28 * MIB
         serve(state_dir=tmp_path)
         assert (train.list()[0]["note"][:4], contents(train)) == ("3939", [3])
 
