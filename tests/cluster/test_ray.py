@@ -181,6 +181,22 @@ def test_a_starter_that_dies_halfway_blocks_nobody(ray_nodes, processes, detache
 
 
 @pytest.mark.slow
+def test_a_named_actor_whose_class_went_with_its_starter_counts_as_gone(monkeypatch):
+    """Ray finds the name, and then fails to load the class. The test above meets that moment only now and then."""
+    get_actor, failures = ray.get_actor, [AssertionError("Expected str or bytes")] * 2
+
+    def fail_twice(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return get_actor(*args, **kwargs)
+
+    monkeypatch.setattr(ray, "get_actor", fail_twice)
+    assert cluster.find() is None
+    with cluster.start() as service:
+        assert service.created and not failures
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("detached", [False, True])
 def test_only_a_detached_service_outlives_its_job(ray_nodes, processes, detached):  # noqa: F811
     source = f"import ray, headrace.cluster as c; ray.init(); print(c.start(detached={detached}).address); input()"

@@ -92,6 +92,11 @@ def check_name(name: str) -> None:
         raise InvalidArgument(f"name must be a string that is not empty, not {name!r}")
 
 
+def actor_gone(ray: Any) -> tuple[type[Exception], ...]:
+    """What Ray raises for a named actor that is absent or dying. It fails an assertion if its class has gone."""
+    return ValueError, AssertionError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
+
+
 def get_endpoint(ray: Any, name: str, actor: Any) -> Endpoint | Error | None:
     try:
         answer: Endpoint | Error | None = ray.get(actor.endpoint.remote(), timeout=START_SECONDS)
@@ -108,7 +113,7 @@ def find(name: str = DEFAULT_NAME) -> Cluster | None:
     try:
         actor = ray.get_actor(name, namespace=NAMESPACE)
         answer = get_endpoint(ray, name, actor)
-    except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
+    except actor_gone(ray):
         return None
     if isinstance(answer, Error):
         raise Unavailable(f"the service `{name}` of this Ray cluster is down: {answer}")

@@ -13,9 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
 
-from headrace.cluster.finding import STOP_SECONDS, Endpoint
+from headrace.cluster.finding import STOP_SECONDS, Endpoint, actor_gone
 from headrace.cluster.supervisors import CHECK_SECONDS, LedgerSupervisor, Plan, on_node
 from headrace.errors import Error, Unavailable
 
@@ -67,7 +66,7 @@ class ServiceActor:
                     if self._supervisor is not None:
                         self._is_restart = True
                         return ray.get(self._supervisor.endpoint.remote())  # type: ignore[no-any-return]
-                except (RayActorError, ValueError) as error:  # it has died, or Ray has yet to free its name
+                except actor_gone(ray) as error:  # it has died, or Ray has yet to free its name
                     self._supervisor, problem = None, error
                 time.sleep(0.1)
         return Unavailable(f"Ray cannot start the ledger's supervisor: {problem}")

@@ -11,6 +11,7 @@ from headrace.cluster.finding import (
     DEFAULT_NAME,
     NAMESPACE,
     Cluster,
+    actor_gone,
     check_name,
     get_endpoint,
     record_ledger_node,
@@ -54,7 +55,7 @@ def start(
         try:
             actor = named.remote(name, plan)
             answer = get_endpoint(ray, name, actor)
-        except (ValueError, ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
+        except actor_gone(ray) as error:
             problem = error
             continue
         if answer is not None and not isinstance(answer, Error):

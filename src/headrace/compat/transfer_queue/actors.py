@@ -15,7 +15,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headrace import cluster
-from headrace.cluster.finding import DEFAULT_NAME, STOP_SECONDS
+from headrace.cluster.finding import DEFAULT_NAME, STOP_SECONDS, actor_gone
 from headrace.compat.transfer_queue import config, mixed_jobs
 from headrace.compat.transfer_queue.address import Rules, Running, ServerInfo
 from headrace.compat.transfer_queue.client import TransferQueueClient
@@ -132,7 +132,7 @@ def _named(namespace: str | None) -> Any:
     """The actor that has the controller's name there, which must be ours."""
     try:
         actor = ray.get_actor(NAME, namespace=namespace)
-    except ValueError:
+    except actor_gone(ray):
         return None
     if not hasattr(actor, "outcome"):
         raise mixed_jobs.started_by_the_original()
