@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from headrace.client.channel import Missed
 from headrace.client.drivers import Operation, in_thread
-from headrace.client.fetching import gather
+from headrace.client.gathering import gather
 from headrace.client.sending import Staging
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace

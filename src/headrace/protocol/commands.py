@@ -118,6 +118,7 @@ class Take(OnPartition, kw_only=True):
     micro_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1
     # The call itself.
     read: Literal["values", "shapes", "nothing"] = "values"
+    plan_only: bool = False  # as in Get
     peek: bool = False  # wait, but lease nothing
     poll: bool = False  # rather than wait, grant no rows
     finish: bool = False  # where it can, finish the rows in place of leasing them; a `Confirm` must follow
@@ -171,6 +172,7 @@ class Get(OnPartition, kw_only=True):
     partial: Names = ()
     lease: int | None = None
     common: bool = False  # leave out fields that some row lacks
+    plan_only: bool = False  # no bytes come with the reply, since the reader will ask for only some
 
 
 class Segments(OnPartition, kw_only=True):

@@ -8,6 +8,7 @@ from headrace.protocol.commands import Command
 from headrace.protocol.replies import Reply
 from headrace.protocol.status import StoreStatus
 from headrace.protocol.types import Natural, Positive
+from headrace.protocol.windows import Window
 
 
 class Reserve(Command, kw_only=True):
@@ -32,6 +33,7 @@ class Filled(Command, kw_only=True):
 
 class Read(Command, kw_only=True):
     spans: list[list[Natural]]  # for each destination, (blob, offset, size) triples
+    strided: list[tuple[Natural, Window]] = []  # more destinations, each a window on a blob
 
 
 class Unpin(Command, kw_only=True):

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
 import math
-import mmap
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from headrace.errors import Error, InternalError, InvalidArgument, NotFound, OutOfSpace, Timeout, Unavailable
+from headrace.errors import Error, InternalError, InvalidArgument, OutOfSpace, Timeout
 from headrace.protocol import storage
-from headrace.protocol.framing import triples
-from headrace.protocol.replies import Delivery, Done, Failed, Gone, NoRoom, Reply, Reserved
+from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Reply, Reserved
 from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
-from headrace.settings import INLINE_BYTES, INLINE_READ_BYTES, MIB, format_bytes
-from headrace.store.blobs import Blob, Missing, Store
+from headrace.service.reads import Reads
+from headrace.settings import INLINE_BYTES, MIB, format_bytes
+from headrace.store.blobs import Blob, Store
 
 log = logging.getLogger("headrace")
 
@@ -39,11 +37,10 @@ class StoreNode:
         self._shared = store.backend is not None and store.backend.shared
         self._owners: dict[int, Connection] = {}  # of blobs not yet claimed
         self._filling: dict[int, Connection] = {}  # blobs that a payload is streaming into
-        self._pins: dict[int, tuple[Connection, set[Blob]]] = {}
-        self._pin_serial = itertools.count(1)
         self._spilling = asyncio.Lock()
         self._progress = asyncio.Event()  # some bytes have become free, or free to spill
         self._threads = ThreadPoolExecutor(8)  # made now: importing it later would need a descriptor
+        self.reads = Reads(store, self._threads, self._progress.set)
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_write = 0.0
         self._writes = 0
@@ -82,10 +79,12 @@ class StoreNode:
 
     def handle(self, connection: Connection, command: storage.StoreCommand, payload: int, answer: Answer) -> None:
         if isinstance(command, storage.Unpin):
-            if (pin := self._pins.pop(command.pin, None)) is not None:
-                self._unpin(pin[1])
+            self.reads.unpin(command.pin)
         elif isinstance(command, storage.Read):
-            self._read(connection, command.spans, answer)
+            if (ready := self.reads.deliver_now(connection, command.spans, command.strided)) is not None:
+                answer(*ready)
+            else:
+                self.spawn(self.reads.deliver_later(command, answer), answer)
         elif isinstance(command, storage.Upload):
             self._upload(connection, command, payload, answer)
         elif isinstance(command, storage.Reserve):
@@ -98,11 +97,8 @@ class StoreNode:
                 self.store.allow_spill(self.store.blobs[command.blob])
                 self._progress.set()
             answer(Done())
-        elif command.pin in self._pins:
-            self._pins[command.pin] = (connection, self._pins[command.pin][1])
-            answer(Done())
         else:
-            answer(Gone())
+            answer(self.reads.adopt(connection, command))
 
     def forget(self, connection: Connection) -> None:
         """A writer that has gone leaks no bytes, and a reader pins none."""
@@ -110,16 +106,11 @@ class StoreNode:
             for blob in [blob for blob, owner in table.items() if owner is connection]:
                 del table[blob]
                 self.store.free(blob)
-        for pin in [pin for pin, (owner, _) in self._pins.items() if owner is connection]:
-            self.store.unpin(self._pins.pop(pin)[1])
+        self.reads.forget(connection)
         self._progress.set()
 
     def is_written_by(self, connection: Connection) -> bool:
         return connection.local and connection in self._owners.values()
-
-    def _unpin(self, blobs: Iterable[Blob]) -> None:
-        self.store.unpin(blobs)
-        self._progress.set()
 
     def has_room(self, nbytes: int, overdraw: bool) -> bool:
         store = self.store
@@ -202,66 +193,6 @@ class StoreNode:
             then()
 
         connection.receive_payload(self.store.views(extents), filled)
-
-    def deliver(
-        self, connection: Connection, spans: list[list[int]]
-    ) -> tuple[Delivery, list[memoryview] | None, Callable[[], None] | None] | None:
-        """The bytes as a reply's payload, or as pinned shared memory. None if some are not in memory."""
-        extents, blobs = self.store.resolve(spans)
-        if self.store.spilled and not all(blob.resident for blob in blobs):
-            return None
-        self.store.pin(blobs)
-        if connection.local and sum(sum(each[1::2]) for each in extents) > INLINE_READ_BYTES:
-            pin = next(self._pin_serial)
-            self._pins[pin] = (connection, blobs)
-            return Delivery(pin, extents), None, None
-        views = [view for each in extents for view in self.store.views(each)]
-        return Delivery(), views, partial(self._unpin, blobs)
-
-    def _read(self, connection: Connection, spans: list[list[int]], answer: Answer) -> None:
-        try:
-            delivery = self.deliver(connection, spans)
-        except Missing:
-            if not self._shared:
-                return answer(Gone())
-            delivery = None
-        if delivery is not None:
-            return answer(*delivery)
-        store, views, cold = self.store, list[memoryview](), dict[int, list[tuple[int, memoryview]]]()
-        wanted = [span for each in spans for span in triples(each) if span[2]]
-        try:  # a shared backend has other stores' blobs too
-            blobs = store.resolve([span for span in wanted if span[0] in store.blobs or not self._shared])[1]
-        except Missing:
-            return answer(Gone())
-        for blob, offset, size in wanted:
-            if blob in store.blobs and store.blobs[blob].resident:
-                views += store.views(store.extents(store.blobs[blob], offset, size))
-            else:
-                views.append(_buffer(size))
-                cold.setdefault(blob, []).append((offset, views[-1]))
-        store.pin(blobs)
-        return self.spawn(self._read_cold(cold, blobs, partial(answer, Delivery(), views)), answer)
-
-    async def _read_cold(
-        self, cold: dict[int, list[tuple[int, memoryview]]], pinned: set[Blob], send: Callable[..., None]
-    ) -> Reply | None:
-        backend = self.store.backend
-
-        def read() -> None:
-            assert backend is not None
-            for blob, pieces in cold.items():
-                backend.read(blob, pieces)
-
-        try:
-            await asyncio.get_running_loop().run_in_executor(self._threads, read)
-        except BaseException as error:
-            self._unpin(pinned)
-            if self._shared and isinstance(error, (NotFound, Unavailable)):
-                log.warning("%s", error)
-                return Gone()  # the reader tries the writer's store next
-            raise
-        send(partial(self._unpin, pinned))
-        return None
 
     # The ledger
 
@@ -368,11 +299,3 @@ class StoreNode:
             self._writes, self._last_write = 0, now
         elif now - self._last_write > IDLE_SECONDS:
             self.store.arena.shrink_to(0)
-
-
-def _buffer(size: int) -> memoryview:
-    """A large one costs nothing until it is filled, and goes back to the system afterwards."""
-    try:
-        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size >= MIB else bytearray(size))
-    except (OSError, OverflowError):
-        raise OutOfSpace(f"the store has no memory for a read of {format_bytes(size)}: split it") from None

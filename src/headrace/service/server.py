@@ -26,7 +26,6 @@ from headrace.service.registry import SWEEPS_PER_TIMEOUT, StoreRegistry
 from headrace.service.router import ClientConnection, RequestRouter
 from headrace.service.turns import in_turns
 from headrace.settings import LONG_WAIT_SECONDS
-from headrace.store.blobs import Missing
 
 log = logging.getLogger("headrace")
 
@@ -283,7 +282,7 @@ class Server(RequestRouter):
         for caller, reply in effects.replies:
             if (client := self._routes.pop(caller, None)) is not None:
                 command, began, client.command = client.command, client.began, None
-                self._reply(client, reply)
+                self._reply(client, command, reply)
                 if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
                     self._calls.note(caller.session, client.hello.worker, command, reply, began, now())
         for store, order in effects.garbage.items():
@@ -310,18 +309,16 @@ class Server(RequestRouter):
         self._alarm, self._alarm_at = None, float("inf")
         self.step(self.ledger.tick)
 
-    def _reply(self, client: ClientConnection, reply: Reply) -> None:
+    def _reply(self, client: ClientConnection, command: Any, reply: Reply) -> None:
         """Sends the bytes along if this process has them all, which saves the reader a trip."""
         plan, node = reply.plan if isinstance(reply, Granted) else reply, self.node
-        if isinstance(plan, Plan) and plan.homes and node and all(node.id in homes for homes in plan.homes.values()):
-            try:
-                delivery = node.deliver(client.connection, plan.spans)
-            except Missing:
-                delivery = None
-            if delivery is not None:
-                plan.delivery, plan.spans, plan.homes = delivery[0], [], {}
-                return self.answer(client, reply, *delivery[1:])
-        return self.answer(client, reply)
+        if not isinstance(plan, Plan) or not plan.homes or node is None or command.plan_only:
+            return self.answer(client, reply)
+        here = all(node.id in homes for homes in plan.homes.values())
+        if not here or (ready := node.reads.deliver_now(client.connection, plan.spans)) is None:
+            return self.answer(client, reply)
+        plan.delivery, plan.spans, plan.homes = ready.delivery, [], {}
+        return self.answer(client, reply, ready.payload, ready.then)
 
     def sweep(self) -> None:
         super().sweep()

@@ -1,0 +1,199 @@
+"""Brings bytes from the stores into a reader's memory: through shared memory or a socket, from one store or several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from headrace.client import memory, pins
+from headrace.client.channel import Broken, Channel, Missed
+from headrace.client.drivers import Offload, Operation, Together
+from headrace.client.link import Link
+from headrace.client.memory import Buffer
+from headrace.client.session import Session, Ticket, expect
+from headrace.client.windows import on_blobs
+from headrace.errors import CorruptData
+from headrace.protocol import storage
+from headrace.protocol.framing import triples
+from headrace.protocol.replies import Delivery, Gone
+from headrace.protocol.windows import Window
+from headrace.settings import KIB
+from headrace.store.mapping import Mapping
+from headrace.store.strided import copy_window
+
+ZERO_COPY_BYTES = 64 * KIB  # a smaller field is copied sooner than mapped
+
+Windows = Sequence[Sequence[Window] | None]  # for each field, the parts that are wanted; None for all of it
+
+
+@dataclass
+class _Order:
+    """What one store is asked for, and where it goes."""
+
+    spans: list[int] = field(default_factory=list)
+    targets: list[memoryview] = field(default_factory=list)
+    strided: list[tuple[int, Window]] = field(default_factory=list)
+    strided_targets: list[memoryview] = field(default_factory=list)
+
+    def add(self, blob: int, window: Window, target: memoryview) -> None:
+        if window.steps:
+            self.strided.append((blob, window))
+            self.strided_targets.append(target)
+        else:
+            self.spans += (blob, window.offset, window.run)
+            self.targets.append(target)
+
+    def copy_from(self, arena: memoryview, extents: list[list[int]]) -> None:
+        memory.copy(self.targets, memory.views(arena, extents[0]))
+        for (_, window), target, each in zip(self.strided, self.strided_targets, extents[1:]):
+            copy_window(target, window, memory.views(arena, each))
+
+
+def gather(
+    session: Session,
+    ticket: Ticket,
+    spans: list[list[int]],
+    homes: dict[int, list[int]],
+    zero_copy: bool = False,
+    windows: Windows | None = None,
+) -> Operation[list[Buffer]]:
+    """One buffer for each list of (blob, offset, size) triples."""
+    if not homes:
+        return memory.allocate([0] * len(spans))
+    sources = yield from choose_sources(session, ticket, homes)
+    try:
+        if windows is None and len(set(sources.values())) == 1:
+            return (yield from _read_whole(session, ticket, next(iter(sources.values())), spans, zero_copy))
+        return (yield from _read_parts(session, ticket, sources, spans, windows or [None] * len(spans)))
+    except CorruptData as error:
+        if ticket.failures + 1 >= max(map(len, homes.values())):
+            raise
+        raise Missed("one of the copies", str(error)) from None
+
+
+def choose_sources(session: Session, ticket: Ticket, homes: dict[int, list[int]]) -> Operation[dict[int, int]]:
+    """The store to read each blob from."""
+    own = (yield from session.targets(ticket))[0]
+    return {blob: _source(session, stores, own, ticket.failures) for blob, stores in homes.items()}
+
+
+def _source(session: Session, stores: list[int], own: int, failures: int) -> int:
+    """The reader's own store if it has a copy; after a failure, each copy in turn."""
+    if not failures and all(store in session.stores and session.stores[store].shared for store in (own, *stores)):
+        return own  # which fetches through its backend whatever it does not hold
+    up = [store for store in stores if store in session.stores and session.stores[store].up]
+    if not up:
+        raise Missed(
+            next((session.stores[s].address for s in stores if s in session.stores), "a lost host"), "it is down"
+        )
+    return up[((up.index(own) if own in up else session.id) + failures) % len(up)]
+
+
+def _read_whole(
+    session: Session, ticket: Ticket, store: int, spans: list[list[int]], zero_copy: bool
+) -> Operation[list[Buffer]]:
+    link = session.link(store)
+    channel = yield from link.acquire()
+    try:
+        delivery = yield from _ask(session, ticket, channel, storage.Read(spans=spans))
+        buffers = yield from accept(session, link, channel, delivery, [sum(each[2::3]) for each in spans], zero_copy)
+    except BaseException:
+        channel.close()
+        raise
+    link.release(channel)
+    return buffers
+
+
+def _read_parts(
+    session: Session, ticket: Ticket, sources: dict[int, int], spans: list[list[int]], windows: Windows
+) -> Operation[list[Buffer]]:
+    parts = [list(_parts(*each)) for each in zip(spans, windows)]
+    buffers = memory.allocate([sum(window.nbytes for _, window in each) for each in parts])
+    orders: dict[int, _Order] = {store: _Order() for store in set(sources.values())}
+    for each, buffer in zip(parts, buffers):
+        view, at = buffer.data, 0
+        for blob, window in each:
+            orders[sources[blob]].add(blob, window, view[at : (at := at + window.nbytes)])
+    reads = [_read(session, ticket, store, order) for store, order in orders.items() if order.spans or order.strided]
+    if len(reads) == 1:
+        yield from reads[0]
+    elif reads:
+        yield Together(reads)
+    return buffers
+
+
+def _parts(spans: list[int], windows: Sequence[Window] | None) -> Iterator[tuple[int, Window]]:
+    if windows is None:
+        return ((blob, Window(offset, size)) for blob, offset, size in triples(spans))
+    return on_blobs(spans, windows)
+
+
+def _read(session: Session, ticket: Ticket, store: int, order: _Order) -> Operation[None]:
+    link = session.link(store)
+    channel = yield from link.acquire()
+    try:
+        delivery = yield from _ask(session, ticket, channel, storage.Read(spans=[order.spans], strided=order.strided))
+        if delivery.extents is None:
+            yield from _receive(channel, delivery, order.targets + order.strided_targets)
+        else:
+            yield Offload(partial(order.copy_from, channel.arena.mapping.view, delivery.extents))
+            _unpin(channel, delivery)
+    except BaseException:
+        channel.close()
+        raise
+    link.release(channel)
+
+
+def _ask(session: Session, ticket: Ticket, channel: Channel, read: storage.Read) -> Operation[Delivery]:
+    reply = yield from session.exchange(channel, ticket, read)
+    if isinstance(reply, Gone):  # overwritten or removed since the ledger answered, which will know more
+        raise Missed(channel.address, "it does not have the bytes")
+    return expect(reply, Delivery)
+
+
+def accept(
+    session: Session, link: Link, channel: Channel, delivery: Delivery, sizes: list[int], zero_copy: bool
+) -> Operation[list[Buffer]]:
+    """Takes a delivery into new buffers of these sizes."""
+    if zero_copy and delivery.extents is not None:
+        return (yield from _map(session, link, channel, delivery))
+    buffers = memory.allocate(sizes)
+    targets = [buffer.data for buffer in buffers]
+    if delivery.extents is None:
+        yield from _receive(channel, delivery, targets)
+        return buffers
+    arena = channel.arena.mapping.view
+    yield Offload(partial(memory.copy, targets, [v for each in delivery.extents for v in memory.views(arena, each)]))
+    _unpin(channel, delivery)
+    return buffers
+
+
+def _receive(channel: Channel, delivery: Delivery, targets: list[memoryview]) -> Operation[None]:
+    yield from channel.receive_payload(targets)
+
+
+def _unpin(channel: Channel, delivery: Delivery) -> None:
+    # A store that gave this reader up meanwhile has reused the pages, and has closed the channel to say so.
+    if not channel.tell(storage.Unpin(pin=delivery.pin)):
+        raise Broken(channel.address, "it closed the connection")
+
+
+def _map(session: Session, link: Link, channel: Channel, delivery: Delivery) -> Operation[list[Buffer]]:
+    """Copy-on-write views of the store's own pages. A field that is small, scattered or misaligned is copied."""
+    pin, buffers = (yield from pins.adopt(session, link, channel, delivery.pin)), []
+    for extents in delivery.extents or ():
+        if len(extents) == 2 and extents[1] >= ZERO_COPY_BYTES and extents[0] % 64 == 0:
+            mapping = Mapping(channel.arena.fd, extents[0], extents[1], private=True)
+            mapping.memory.pin = pin  # type: ignore[attr-defined]
+            buffers.append(np.frombuffer(mapping.view, np.uint8))
+        else:
+            buffers += memory.allocate([sum(extents[1::2])])
+            copy = partial(memory.copy, [buffers[-1].data], memory.views(channel.arena.mapping.view, extents))
+            if len(buffers[-1]) > memory.OFFLOAD_BYTES:
+                yield Offload(copy)
+            else:
+                copy()
+    return buffers
