@@ -158,8 +158,8 @@ def _describe(address: str, seen: _Seen) -> list[str]:
         lines += ["", *table([heading, *rows], "<>>>>")]
     if traffic.callers and (contents or not activity.stages):
         lines += ["", *describe_calls(traffic)]
-    heading = ("STORE", "MEMORY", "BUDGET", "SPILLED", "")
-    lines += ["", *table([heading, *map(_store, report.stores)], "<>>><")] if report.stores else ["", "No store is up."]
+    stores = [("STORE", "MEMORY", "BUDGET", "SPILLED", "SAVED", ""), *map(_store, report.stores)]
+    lines += ["", *table(stores, "<>>>><")] if report.stores else ["", "No store is up."]
     for partition in reversed(report.partitions.values()):
         lines += ["", *_partition(partition, activity, contents.get(partition.name))]
     return lines
@@ -168,7 +168,8 @@ def _describe(address: str, seen: _Seen) -> list[str]:
 def _store(store: StoreStatus) -> tuple[str, ...]:
     spilled = format_bytes(store.spilled_bytes) if store.spills or store.spilled_bytes else "-"
     note = "down" if not store.up else "over budget" if store.memory_bytes > store.capacity_bytes else ""
-    return store.address, format_bytes(store.memory_bytes), format_bytes(store.capacity_bytes), spilled, note
+    saved = format_bytes(store.saved_bytes) if store.saved_bytes else "-"
+    return store.address, format_bytes(store.memory_bytes), format_bytes(store.capacity_bytes), spilled, saved, note
 
 
 def _partition(partition: PartitionStatus, activity: Activity, contents: Contents | None) -> list[str]:

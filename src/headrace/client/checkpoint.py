@@ -9,6 +9,7 @@ import errno
 import os
 import re
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,13 +20,14 @@ from msgspec import Struct
 
 from headrace.client.channel import Missed
 from headrace.client.drivers import Operation, in_thread
-from headrace.client.gathering import gather
+from headrace.client.gathering import choose_sources, gather
 from headrace.client.sending import Staging
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace
-from headrace.protocol import commands
+from headrace.protocol import commands, storage
 from headrace.protocol.cells import Write
-from headrace.protocol.replies import Done, Gone, Saved, StoreList
+from headrace.protocol.framing import pairs, triples
+from headrace.protocol.replies import Done, Gone, Saved, StoreList, Surveyed
 from headrace.protocol.types import Positive
 from headrace.settings import FORMAT
 from headrace.store.disk import write_synced
@@ -36,10 +38,11 @@ _PACK = re.compile(r"data-[0-9]{5,}\.bin")
 _SNAPSHOT_START = re.compile(rb"[\x80-\x8f]\xa7service.{1,9}\xa8next_row", re.DOTALL)  # its first two keys
 
 
-class _File(Struct, forbid_unknown_fields=True):
+class _File(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: str
     size: Positive
     crc32: int
+    buffers: list[int] = []  # as in a `Write`. A file has every value whole, and a load shares them again
 
 
 class _Manifest(Struct, forbid_unknown_fields=True):
@@ -106,8 +109,10 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
             yield from channel.receive_payload([memoryview(snapshot)])
             files = [_write(draft, SNAPSHOT, snapshot)]
             for number, spans in enumerate(saved.packs, 1):
-                [pack] = yield from gather(session, ticket, [spans], {blob: saved.homes[blob] for blob in spans[::3]})
+                homes = {blob: saved.homes[blob] for blob in spans[::3]}
+                [pack] = yield from gather(session, ticket, [spans], homes)
                 files.append(_write(draft, f"data-{number:05}.bin", pack.data))
+                files[-1].buffers = yield from _buffers_in_pack(session, ticket, spans, homes)
             return files
         finally:
             channel.close()
@@ -115,6 +120,23 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     with saving_to(folder), drafting(folder, contents) as draft:
         files = yield from session.perform(partial(step, draft))
         _publish(draft, folder, files)
+
+
+def _buffers_in_pack(
+    session: Session, ticket: Ticket, spans: list[int], homes: dict[int, list[int]]
+) -> Operation[list[int]]:
+    sources, buffers = (yield from choose_sources(session, ticket, homes)), dict[int, list[tuple[int, int]]]()
+    for store in set(sources.values()):
+        survey = storage.Survey(blobs=[blob for blob, source in sources.items() if source == store])
+        outlines = expect((yield from session.ask(session.link(store), ticket, survey)), Surveyed).outlines
+        buffers |= {outline.blob: list(pairs(outline.buffers)) for outline in outlines}
+    found, start = list[int](), 0
+    for blob, offset, size in triples(spans):
+        own = buffers.get(blob, [])
+        for at, length in own[bisect_left(own, (offset, 0)) : bisect_left(own, (offset + size, 0))]:
+            found += (start + at - offset, length)
+        start += size
+    return found
 
 
 @contextmanager
@@ -174,7 +196,7 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     def step(ticket: Ticket) -> Operation[None]:
         stores = expect((yield from session.ask(session.ledger, ticket, commands.Stores())), StoreList).stores
         yield from session.targets(ticket)
-        used = {store.id: store.stored_bytes for store in stores if store.up and store.id in session.stores}
+        used = {store.id: store.used_bytes for store in stores if store.up and store.id in session.stores}
         if not used:
             raise Missed("any host", "none is up")
         budgets = {store.id: store.capacity_bytes for store in stores}
@@ -186,7 +208,7 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
                 emptiest = sorted(((nbytes + file.size) / budgets[store], store) for store, nbytes in used.items())
                 homes = [store for _, store in emptiest[: session.welcome.replicas]]
                 used.update({store: used[store] + file.size for store in homes})
-                writes.append(Write([], file.size))
+                writes.append(Write([], file.size, buffers=file.buffers))
                 yield from staging.stage(writes[-1], [memoryview(data)], homes, overdraw=True)
                 yield from staging.allow_spill(writes[-1])
             reply = yield from session.exchange(channel, ticket, commands.Load(packs=writes), [memoryview(snapshot)])

@@ -16,7 +16,7 @@ from headrace.client.memory import Buffer
 from headrace.client.session import Session, Ticket, expect
 from headrace.client.windows import on_blobs
 from headrace.errors import CorruptData
-from headrace.protocol import storage
+from headrace.protocol import repeats, storage
 from headrace.protocol.framing import triples
 from headrace.protocol.replies import Delivery, Gone
 from headrace.protocol.windows import Window
@@ -172,7 +172,11 @@ def accept(
 
 
 def _receive(channel: Channel, delivery: Delivery, targets: list[memoryview]) -> Operation[None]:
-    yield from channel.receive_payload(targets)
+    if not delivery.repeats:
+        return (yield from channel.receive_payload(targets))
+    received, repeated, originals = repeats.split(targets, delivery.repeats)
+    yield from channel.receive_payload(received)
+    yield Offload(partial(memory.copy, repeated, originals))
 
 
 def _unpin(channel: Channel, delivery: Delivery) -> None:
@@ -183,17 +187,24 @@ def _unpin(channel: Channel, delivery: Delivery) -> None:
 
 def _map(session: Session, link: Link, channel: Channel, delivery: Delivery) -> Operation[list[Buffer]]:
     """Copy-on-write views of the store's own pages. A field that is small, scattered or misaligned is copied."""
-    pin, buffers = (yield from pins.adopt(session, link, channel, delivery.pin)), []
-    for extents in delivery.extents or ():
+    buffers, mappings = list[Buffer](), dict[int, Mapping]()
+    targets, sources = list[memoryview](), list[memoryview]()
+    for number, extents in enumerate(delivery.extents or ()):
         if len(extents) == 2 and extents[1] >= ZERO_COPY_BYTES and extents[0] % 64 == 0:
-            mapping = Mapping(channel.arena.fd, extents[0], extents[1], private=True)
-            mapping.memory.pin = pin  # type: ignore[attr-defined]
-            buffers.append(np.frombuffer(mapping.view, np.uint8))
+            mappings[number] = Mapping(channel.arena.fd, extents[0], extents[1], private=True)
+            buffers.append(np.frombuffer(mappings[number].view, np.uint8))
         else:
             buffers += memory.allocate([sum(extents[1::2])])
-            copy = partial(memory.copy, [buffers[-1].data], memory.views(channel.arena.mapping.view, extents))
-            if len(buffers[-1]) > memory.OFFLOAD_BYTES:
-                yield Offload(copy)
-            else:
-                copy()
+            targets.append(buffers[-1].data)
+            sources += memory.views(channel.arena.mapping.view, extents)
+    if sum(map(len, targets)) > memory.OFFLOAD_BYTES:
+        yield Offload(partial(memory.copy, targets, sources))
+    else:
+        memory.copy(targets, sources)
+    if not mappings:
+        _unpin(channel, delivery)
+        return buffers
+    pin = yield from pins.adopt(session, link, channel, delivery.pin, list(mappings))
+    for mapping in mappings.values():
+        mapping.memory.pin = pin  # type: ignore[attr-defined]
     return buffers

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from headrace import columns as codec
@@ -15,13 +17,14 @@ from headrace.client.link import Link
 from headrace.client.session import Session, Ticket, expect
 from headrace.errors import Error, InvalidArgument, OutOfSpace
 from headrace.protocol import commands, storage
-from headrace.protocol.cells import Write
+from headrace.protocol.cells import ARRAY, TENSOR, Column, Write
 from headrace.protocol.framing import pairs
 from headrace.protocol.options import PartitionSettings
 from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Opened, Reply, Reserved, Table, Updated
 from headrace.settings import INLINE_BYTES, KIB
 from headrace.store.mapping import PAGE
 
+SHARED_FROM_BYTES = 8 * KIB  # a store looks for the bytes of a value of this size among those that it has
 _ZEROS = memoryview(bytes(PAGE))
 
 
@@ -48,7 +51,7 @@ def encode(columns: Any, any_dtype: bool = False) -> Values | None:
         raise
     if encoded is None or not encoded.columns:
         return None
-    parts, end = [], 0
+    parts, buffers, end = list[memoryview](), list[tuple[int, int]](), 0
     for column, own in zip(encoded.columns, encoded.parts):
         size = sum(map(len, own))
         # Aligned for a zero-copy read, where that is worth the padding.
@@ -56,9 +59,25 @@ def encode(columns: Any, any_dtype: bool = False) -> Values | None:
             parts.append(_ZEROS[:gap])
             end += gap
         column.start = end
+        if size >= SHARED_FROM_BYTES:
+            buffers += _buffers(column, own, encoded.count)
         parts += own
         end += size
-    return Values(encoded.count, Write(encoded.columns, end), parts)
+    # A store spends about a microsecond on each, which must stay small beside the copy.
+    if len(buffers) > (most := 64 + end // (64 * KIB)):
+        buffers = sorted(sorted(buffers, key=itemgetter(1), reverse=True)[:most])
+    return Values(encoded.count, Write(encoded.columns, end, buffers=list(chain.from_iterable(buffers))), parts)
+
+
+def _buffers(column: Column, parts: list[memoryview], count: int) -> list[tuple[int, int]]:
+    """The offset and size of each large value: a cell, or a tensor or array inside one."""
+    if len(parts) > 1 and column.form.kind not in (TENSOR, ARRAY):
+        sizes = list(map(len, parts))
+    else:
+        sizes = [column.sizes] * count if isinstance(column.sizes, int) else column.sizes
+    if max(sizes) < SHARED_FROM_BYTES:
+        return []
+    return [each for each in zip(accumulate(sizes, initial=column.start), sizes) if each[1] >= SHARED_FROM_BYTES]
 
 
 def new_blob() -> int:
@@ -105,9 +124,9 @@ class Staging:
         return not isinstance(reply, NoRoom) and bool(expect(reply, Done))
 
     def allow_spill(self, write: Write) -> Operation[None]:
+        filled, write.buffers = storage.Filled(blob=write.blob, buffers=write.buffers), []
         for store in write.stores:
-            channel = self._channels[store][1]
-            expect((yield from self._session.exchange(channel, self._ticket, storage.Filled(blob=write.blob))), Done)
+            expect((yield from self._session.exchange(self._channels[store][1], self._ticket, filled)), Done)
 
     def finish(self, claimed: bool) -> None:
         for link, channel in self._channels.values():

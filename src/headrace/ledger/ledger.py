@@ -135,6 +135,11 @@ class Ledger:
         stores.store_joined(self.state, store, inventory)
         return self.settle()
 
+    def store_reported(self, usage: StoreStatus, now: float) -> Effects:
+        self.state.now = now
+        stores.store_reported(self.state, usage)
+        return self.settle()
+
     def store_down(self, store: int, grace: float, now: float) -> Effects:
         self.state.now = now
         stores.store_down(self.state, store, grace)

@@ -54,13 +54,15 @@ class Column(Struct, array_like=True, gc=False):
         return self.form.dtype if (self.sizes if isinstance(self.sizes, int) else any(self.sizes)) else ""
 
 
-class Write(Struct, array_like=True):
+class Write(Struct, array_like=True, omit_defaults=True):
     """The values of one call, and where their bytes lie."""
 
     columns: Annotated[list[Column], Meta(max_length=MAX_FIELDS)]
     nbytes: Natural = 0
     blob: Natural = 0
     stores: Annotated[list[int], Meta(max_length=8)] = []
+    # The (offset, size) pairs of large values, which a store may have already. The ledger never sees these.
+    buffers: list[int] = []
 
 
 class Cells(Struct, array_like=True, gc=False):

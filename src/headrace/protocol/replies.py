@@ -58,6 +58,7 @@ class Delivery(Reply):
 
     pin: int = 0
     extents: list[list[int]] | None = None
+    repeats: list[int] = []  # what the payload leaves out; see `protocol.repeats`
 
 
 class Plan(Reply):
@@ -194,6 +195,17 @@ class Saved(Reply):
     homes: dict[int, list[int]]
 
 
+class Outline(Struct, array_like=True):
+    blob: int
+    size: int
+    live: list[int]  # (offset, size) pairs, in order
+    buffers: list[int] = []  # as in its `Write`
+
+
+class Surveyed(Reply):
+    outlines: list[Outline]
+
+
 class Reserved(Reply):
     extents: list[int]  # (offset, size) pairs of shared memory
     fresh: list[int]  # those pairs that have no pages yet
@@ -202,5 +214,5 @@ class Reserved(Reply):
 AnyReply = (
     Done | Failed | NoRoom | Gone | Waiting | Delivery | Plan | Granted | Ended | Table | Listing | Numbers | Texts
     | Opened | Watched | Report | Events | StoreList | SamplerRequest | Answer | Saved | Reserved | Usage | Changes
-    | CallList | Updated
+    | CallList | Updated | Surveyed
 )  # fmt: skip

@@ -56,8 +56,17 @@ class StoreStatus(Struct, kw_only=True):
     memory_bytes: int = 0  # in use, uploads and pinned reads included
     resident_bytes: int = 0  # that, and freed pages kept for reuse
     spilled_bytes: int = 0
+    saved_bytes: int = 0  # of `stored_bytes` that take no room, because another value has the same bytes
+    pinned_bytes: int = 0  # in memory only because zero-copy results map them
     shared: bool = False  # reads other stores' blobs itself, through Mooncake
     node: str = ""  # its Ray node's id, if headrace.cluster started it
+
+    @property
+    def used_bytes(self) -> int:
+        """What counts against the budget. The ledger counts `stored_bytes`, and hears the rest a moment late."""
+        if not self.saved_bytes and not self.pinned_bytes:
+            return self.stored_bytes
+        return max(self.stored_bytes - self.saved_bytes + self.pinned_bytes, self.memory_bytes + self.spilled_bytes)
 
 
 class ServiceStatus(Struct, kw_only=True):

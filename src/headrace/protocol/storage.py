@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
-
 from headrace.protocol.commands import Command
-from headrace.protocol.replies import Reply
+from headrace.protocol.replies import Outline
 from headrace.protocol.status import StoreStatus
 from headrace.protocol.types import Natural, Positive
 from headrace.protocol.windows import Window
@@ -29,11 +27,13 @@ class Filled(Command, kw_only=True):
     """A blob that will not be claimed for a while is complete, so it may spill."""
 
     blob: int
+    buffers: list[int] = []  # as in a `Write`
 
 
 class Read(Command, kw_only=True):
     spans: list[list[Natural]]  # for each destination, (blob, offset, size) triples
     strided: list[tuple[Natural, Window]] = []  # more destinations, each a window on a blob
+    whole: bool = False  # a payload has its repeats too
 
 
 class Unpin(Command, kw_only=True):
@@ -46,6 +46,7 @@ class AdoptPin(Command, kw_only=True):
     """Moves a pin to this connection, which a zero-copy result keeps open."""
 
     pin: int
+    mapped: list[Natural] = []  # the destinations of the read that stay pinned
 
 
 class Join(Command, kw_only=True):
@@ -58,7 +59,7 @@ class Join(Command, kw_only=True):
 class Claim(Command, kw_only=True):
     """The ledger takes these blobs over from their writer. A durable store answers once they are on disk."""
 
-    blobs: list[int]
+    blobs: dict[int, list[int]]  # each with the buffers of its `Write`
 
 
 class Discard(Command, kw_only=True):
@@ -69,27 +70,17 @@ class Discard(Command, kw_only=True):
 
 
 class Ping(Command, kw_only=True):
-    """Answered with the store's usage."""
+    """Answered with the store's usage. A store also sends that unasked, when it changes the budget."""
 
 
 class ShuttingDown(Command, kw_only=True):
     """The ledger is stopping on request. Has no reply."""
 
 
-class Outline(Struct, array_like=True):
-    blob: int
-    size: int
-    live: list[int]  # (offset, size) pairs, in order
-
-
 class Survey(Command, kw_only=True):
     """Answered with the outlines of those blobs that the store has."""
 
     blobs: list[int]
-
-
-class Surveyed(Reply):
-    outlines: list[Outline]
 
 
 class Copy(Command, kw_only=True):
@@ -99,5 +90,5 @@ class Copy(Command, kw_only=True):
     outlines: list[Outline]
 
 
-StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin
+StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin | Survey
 StoreOrder = Claim | Discard | Ping | ShuttingDown | Survey | Copy

@@ -10,11 +10,10 @@ import msgspec
 from headrace.errors import Unavailable
 from headrace.protocol import storage
 from headrace.protocol.framing import pairs
-from headrace.protocol.replies import AnyReply, Delivery, Done, NoRoom, Reply, Waiting
+from headrace.protocol.replies import AnyReply, Delivery, Done, NoRoom, Outline, Reply, Waiting
 from headrace.service.connection import Connection
 from headrace.service.node import StoreNode
 from headrace.service.peer import dial
-from headrace.store.blobs import Blob
 
 _decode_reply = msgspec.msgpack.Decoder(AnyReply).decode
 
@@ -26,8 +25,7 @@ class Copier:
 
     async def obey(self, order: storage.Survey | storage.Copy) -> Reply:
         if isinstance(order, storage.Survey):
-            blobs = filter(None, map(self._node.store.blobs.get, order.blobs))
-            return storage.Surveyed([_outline(blob) for blob in blobs])
+            return self._node.survey(order)
         async with self._busy:
             sock, welcome, _ = await dial(order.source, self._secret)
             connection = Connection(sock, lambda *_: None)
@@ -37,20 +35,21 @@ class Copier:
                 connection.close()
                 self._node.forget(connection)
 
-    async def _copy(self, connection: Connection, outlines: list[storage.Outline], patience: float) -> Reply:
+    async def _copy(self, connection: Connection, outlines: list[Outline], patience: float) -> Reply:
         node, blobs = self._node, [outline.blob for outline in outlines]
         node.discard(storage.Discard(blobs=blobs))  # left by a copy that the ledger never heard of
         await node.make_room(sum(outline.size for outline in outlines))
         extents: list[int] = []
         for outline in outlines:
-            if not node.has_room(outline.size, overdraw=True):
+            # A discarded blob stays for as long as others share its bytes.
+            if outline.blob in node.store.blobs or not node.has_room(outline.size, overdraw=True):
                 return NoRoom()
             node.create(connection, outline.blob, outline.size)
             node.store.trim(outline.blob, _gaps(outline))
             for offset, size in pairs(outline.live):
                 node.store.extents(node.store.blobs[outline.blob], offset, size, extents)
         reply = await _Fetch(node, connection, blobs, extents).run(outlines, patience)
-        return await node.claim(blobs) if isinstance(reply, Done) else reply
+        return await node.claim({each.blob: each.buffers for each in outlines}) if isinstance(reply, Done) else reply
 
 
 class _Fetch:
@@ -77,10 +76,10 @@ class _Fetch:
         self._reply = reply
         self._over.set()
 
-    async def run(self, outlines: list[storage.Outline], patience: float) -> Reply:
+    async def run(self, outlines: list[Outline], patience: float) -> Reply:
         connection = self._connection
         spans = [number for each in outlines for span in pairs(each.live) for number in (each.blob, *span)]
-        connection.send(storage.Read(spans=[spans]), call=1)
+        connection.send(storage.Read(spans=[spans], whole=True), call=1)
         while not self._over.is_set():
             self._heard = False
             try:
@@ -93,12 +92,7 @@ class _Fetch:
         return self._reply
 
 
-def _outline(blob: Blob) -> storage.Outline:
-    live = [(start, min(size, blob.size - start)) for start, size, _ in blob.pieces if start < blob.size]
-    return storage.Outline(blob.id, blob.size, [number for span in live for number in span])
-
-
-def _gaps(outline: storage.Outline) -> list[int]:
+def _gaps(outline: Outline) -> list[int]:
     gaps, end = list[int](), 0
     for offset, size in [*pairs(outline.live), (outline.size, 0)]:
         if offset > end:

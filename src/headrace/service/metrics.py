@@ -76,7 +76,7 @@ class _Exporter(Collector):
 
     async def _read(self) -> list[Metric]:
         ledger = self._server.ledger
-        self._server.registry.refresh_usage(ledger.state.blobs.stores)
+        self._server.registry.refresh_usage()
         await in_turns(reporting.catch_up(ledger.state, None))
         ledger.state.now = now()
         status = reporting.service_status(ledger.waits, None, explained=False)
@@ -190,7 +190,7 @@ class _Exporter(Collector):
             ]
             yield _gauge(f"tq_partition_{name}_progress", text, [*by, "task_name"], shares)
         by, stores = ["storage_unit_id"], [([store.address], store) for store in status.stores]
-        used = [(at, store.stored_bytes / store.capacity_bytes) for at, store in stores]
+        used = [(at, store.used_bytes / store.capacity_bytes) for at, store in stores]
         yield _gauge("tq_storage_utilization_ratio", "Live bytes over the budget.", by, used)
         resident = [(at, store.resident_bytes) for at, store in stores]
         yield _gauge("tq_storage_memory_rss_bytes", "Resident memory of the store's arena.", by, resident)
@@ -208,6 +208,8 @@ def _service(status: ServiceStatus) -> Iterator[Metric]:
         ("memory_bytes", "Memory in use."),
         ("resident_bytes", "Memory in use, and freed pages kept for reuse."),
         ("spilled_bytes", "Bytes that are only on disk."),
+        ("saved_bytes", "Bytes of live cells that take no room, because another value has the same bytes."),
+        ("pinned_bytes", "Memory that only zero-copy results keep."),
     ):
         yield _gauge(
             f"headrace_store_{name}", text, ["store"], [([s.address], getattr(s, name)) for s in status.stores]

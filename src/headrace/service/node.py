@@ -1,4 +1,4 @@
-"""A store as its clients and the ledger see it: budgets, pins, claims and spilling."""
+"""A store as its clients and the ledger see it: room, uploads and claims."""
 
 from __future__ import annotations
 
@@ -6,25 +6,28 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from headrace.errors import Error, InternalError, InvalidArgument, OutOfSpace, Timeout
 from headrace.protocol import storage
-from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Reply, Reserved
+from headrace.protocol.replies import Done, Failed, Gone, NoRoom, Reply, Reserved, Surveyed
 from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
 from headrace.service.reads import Reads
-from headrace.settings import INLINE_BYTES, MIB, format_bytes
+from headrace.service.saving import Saver
+from headrace.service.turns import in_turns
+from headrace.settings import INLINE_BYTES, format_bytes
 from headrace.store.blobs import Blob, Store
+from headrace.store.sharing import Sharing
 
 log = logging.getLogger("headrace")
 
 IDLE_SECONDS = 600.0  # freed pages are kept for longer than a training step, then given back
 SPILL_FROM, SPILL_TO = 0.85, 0.7  # of the capacity
-SPILL_BATCH_BYTES = 16 * MIB
+REPORT_SECONDS = 0.02  # from a change that the ledger cannot count until it hears of it
 CROWDED_SECONDS = 20.0  # how long a write to a spilling store waits for the writes and reads that hold its memory
 
 Answer = Callable[..., None]  # takes a reply, and optionally a payload and a callback for when that is sent
@@ -37,21 +40,24 @@ class StoreNode:
         self._shared = store.backend is not None and store.backend.shared
         self._owners: dict[int, Connection] = {}  # of blobs not yet claimed
         self._filling: dict[int, Connection] = {}  # blobs that a payload is streaming into
-        self._spilling = asyncio.Lock()
-        self._progress = asyncio.Event()  # some bytes have become free, or free to spill
+        self._progress = asyncio.Event()
         self._threads = ThreadPoolExecutor(8)  # made now: importing it later would need a descriptor
-        self.reads = Reads(store, self._threads, self._progress.set)
+        self._sharing = Sharing(store)
+        self._saver = Saver(store, self._sharing, self._threads)
+        self.reads = Reads(store, self._sharing, self._threads, self._changed)
+        self.on_usage: Callable[[StoreStatus], None] = lambda _: None
+        self._report: asyncio.TimerHandle | None = None
+        self._reported_uncounted = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._last_write = 0.0
         self._writes = 0
 
     def status(self) -> StoreStatus:
         status, arena = self._status, self.store.arena
-        status.memory_bytes, status.resident_bytes, status.spilled_bytes = (
-            arena.used,
-            arena.resident,
-            self.store.spilled,
-        )
+        status.memory_bytes, status.resident_bytes = arena.used, arena.resident
+        status.spilled_bytes = self.store.spilled
+        status.saved_bytes, status.pinned_bytes = self._sharing.saved, arena.mapped.kept
+        self._reported_uncounted = bool(status.saved_bytes or status.pinned_bytes)
         return status
 
     def inventory(self) -> list[int]:
@@ -81,10 +87,10 @@ class StoreNode:
         if isinstance(command, storage.Unpin):
             self.reads.unpin(command.pin)
         elif isinstance(command, storage.Read):
-            if (ready := self.reads.deliver_now(connection, command.spans, command.strided)) is not None:
+            if (ready := self.reads.deliver_now(connection, command)) is not None:
                 answer(*ready)
             else:
-                self.spawn(self.reads.deliver_later(command, answer), answer)
+                self.spawn(self.reads.deliver_later(connection, command, answer), answer)
         elif isinstance(command, storage.Upload):
             self._upload(connection, command, payload, answer)
         elif isinstance(command, storage.Reserve):
@@ -94,9 +100,11 @@ class StoreNode:
                 answer(self._reserve(connection, command))
         elif isinstance(command, storage.Filled):
             if self._owners.get(command.blob) is connection:
-                self.store.allow_spill(self.store.blobs[command.blob])
-                self._progress.set()
-            answer(Done())
+                self.spawn(self._filled(self.store.blobs[command.blob], command.buffers), answer)
+            else:
+                answer(Done())
+        elif isinstance(command, storage.Survey):
+            answer(self.survey(command))
         else:
             answer(self.reads.adopt(connection, command))
 
@@ -105,9 +113,9 @@ class StoreNode:
         for table in (self._owners, self._filling):
             for blob in [blob for blob, owner in table.items() if owner is connection]:
                 del table[blob]
-                self.store.free(blob)
+                self._sharing.free(blob)
         self.reads.forget(connection)
-        self._progress.set()
+        self._changed()
 
     def is_written_by(self, connection: Connection) -> bool:
         return connection.local and connection in self._owners.values()
@@ -141,10 +149,10 @@ class StoreNode:
         why = ", none of which can spill while it is being written or read"
         given_up = time.monotonic() + (math.inf if command.patience is None else command.patience)
         try:
-            await self._spill(self.store.capacity - command.nbytes)
+            await self._saver.spill(self.store.capacity - command.nbytes)
             deadline = min(time.monotonic() + CROWDED_SECONDS, given_up)
             while await self._waited_for_others(connection, command.nbytes, deadline):
-                await self._spill(self.store.capacity - command.nbytes)
+                await self._saver.spill(self.store.capacity - command.nbytes)
         except Error as error:
             if command.new_rows and not self.has_room(command.nbytes, overdraw=False):
                 raise OutOfSpace(f"the store at {self._status.address} is full, and {error}") from None
@@ -196,40 +204,45 @@ class StoreNode:
 
     # The ledger
 
-    def claim_now(self, ids: Sequence[int]) -> Reply | None:
-        """None if it would block; then `claim` does it."""
-        if not all(blob in self._owners for blob in ids):
+    def claim_now(self, claims: dict[int, list[int]]) -> Reply | None:
+        """`claims` has each blob's buffers. None if it would block; then `claim` does it."""
+        if not all(blob in self._owners for blob in claims):
             return Gone()
-        blobs = [self.store.blobs[blob] for blob in ids]
+        blobs = [self.store.blobs[blob] for blob in claims]
         if self._shared:
             return None
         if self._status.durable:
-            large = sum(blob.size for blob in blobs) > INLINE_BYTES
-            if self._fsync or large or any(blob.id in self.store.spillable for blob in blobs):
+            if self._fsync or sum(blob.size for blob in blobs) > INLINE_BYTES:
+                return None
+            for _ in self._share(claims):
+                pass
+            if not self._saver.is_idle(needed := self._with_sources(blobs)) or any(
+                each.size > INLINE_BYTES for each in needed if not each.saved
+            ):
                 return None
             try:
-                self._write(blobs, [self.store.contents(blob) for blob in blobs])
+                self._saver.save_now(needed)
             except Error as error:
-                self.discard(storage.Discard(blobs=list(ids)))
+                self.discard(storage.Discard(blobs=list(claims)))
                 return Failed.of(error)
-        for blob in blobs:
-            self._owners.pop(blob.id, None)
+        elif any(claims.values()):
+            self.spawn(self._share_in_turns(claims), _warn)  # the writer need not wait for this
+        for blob in claims:
+            del self._owners[blob]
         self._claimed(blobs)
         return Done()
 
-    async def claim(self, ids: Sequence[int]) -> Reply:
-        if (reply := self.claim_now(ids)) is not None:
+    async def claim(self, claims: dict[int, list[int]]) -> Reply:
+        if (reply := self.claim_now(claims)) is not None:
             return reply
-        blobs = [self.store.blobs[blob] for blob in dict.fromkeys(ids)]
-        for blob in blobs:
-            del self._owners[blob.id]
+        blobs = [self.store.blobs[blob] for blob in claims]
+        for blob in claims:
+            del self._owners[blob]
         try:
-            if [blob for blob in blobs if self.store.spillable.pop(blob.id, None)]:
-                async with self._spilling:  # which may be writing these very blobs
-                    pass
-            await self._save(blobs)
+            await self._share_in_turns(claims)
+            await self._saver.save(self._with_sources(blobs))
         except Error as error:
-            self.discard(storage.Discard(blobs=list(ids)))
+            self.discard(storage.Discard(blobs=list(claims)))
             return Failed.of(error)
         self._claimed(blobs)
         return Done()
@@ -237,61 +250,64 @@ class StoreNode:
     def _claimed(self, blobs: list[Blob]) -> None:
         store = self.store
         for blob in blobs:
-            if not blob.freed:
-                store.claim(blob)
-        self._progress.set()
-        if self._status.spills and store.arena.used > SPILL_FROM * store.capacity and not self._spilling.locked():
-            self.spawn(self._spill(int(SPILL_TO * store.capacity)), lambda failed: log.warning("%s", failed.message))
+            store.claim(blob)
+        self._changed()
+        if self._status.spills and store.arena.used > SPILL_FROM * store.capacity and not self._saver.spilling.locked():
+            self.spawn(self._saver.spill(int(SPILL_TO * store.capacity)), _warn)
 
     def discard(self, order: storage.Discard) -> None:
         for blob, ranges in order.ranges.items():
-            self.store.trim(blob, ranges)
+            self._sharing.trim(blob, ranges)
         for blob in order.blobs:
             if blob not in self._filling:
                 self._owners.pop(blob, None)
-                self.store.free(blob)
-        self._progress.set()
+                self._sharing.free(blob)
+        self._changed()
 
-    # The backend
-
-    def _write(self, blobs: list[Blob], contents: list[Any]) -> None:
-        assert self.store.backend is not None
-        for blob, pieces in zip(blobs, contents):
-            if not blob.saved:
-                self.store.backend.write(blob.id, blob.size, pieces)
-                blob.saved = True
-
-    async def _save(self, blobs: list[Blob]) -> None:
-        self.store.pin(blobs)
-        try:
-            contents = [self.store.contents(blob) for blob in blobs]
-            await asyncio.get_running_loop().run_in_executor(self._threads, self._write, blobs, contents)
-        finally:
-            self.store.unpin(blobs)
+    def survey(self, order: storage.Survey) -> Surveyed:
+        blobs = filter(None, map(self.store.blobs.get, order.blobs))
+        return Surveyed([self._sharing.outline(blob) for blob in blobs if not self._sharing.is_gone(blob)])
 
     async def make_room(self, nbytes: int) -> None:
         """As far as spilling can."""
         if self._status.spills:
-            await self._spill(self.store.capacity - nbytes)
+            await self._saver.spill(self.store.capacity - nbytes)
 
-    async def _spill(self, target: int) -> None:
-        """Moves the coldest blobs out until memory in use is down to `target`, or nothing more can go."""
-        store = self.store
-        async with self._spilling:
-            while (excess := min(store.arena.used - target, SPILL_BATCH_BYTES)) > 0:
-                batch = []
-                for blob in (blob for blob in store.spillable.values() if not blob.pins):
-                    batch.append(blob)
-                    if (excess := excess - blob.live) <= 0:
-                        break
-                if not batch:
-                    return
-                try:
-                    await self._save(batch)
-                finally:
-                    for blob in batch:
-                        if blob.saved:
-                            store.evict(blob)
+    # Sharing
+
+    def _share(self, claims: dict[int, list[int]]) -> Iterator[None]:
+        # Other stores read a shared backend directly, and could not follow a link.
+        for blob, buffers in () if self._shared else claims.items():
+            if buffers and blob in self.store.blobs:
+                yield from self._sharing.share(self.store.blobs[blob], buffers)
+
+    async def _share_in_turns(self, claims: dict[int, list[int]]) -> None:
+        await in_turns(self._share(claims))
+        self._changed()
+
+    def _with_sources(self, blobs: list[Blob]) -> list[Blob]:
+        """A blob is safe on disk only when those whose bytes it shares are too."""
+        return list({source for blob in blobs for source in self._sharing.sources(blob.id)}.union(blobs))
+
+    async def _filled(self, blob: Blob, buffers: list[int]) -> Reply:
+        await in_turns(self._share({blob.id: buffers}))
+        self.store.allow_spill(blob)
+        self._changed()
+        return Done()
+
+    # Usage
+
+    def _changed(self) -> None:
+        """Some bytes may have become free, or free to spill."""
+        self._progress.set()
+        # Otherwise the ledger's own count is right.
+        uncounted = self._sharing.saved or self.store.arena.mapped.kept or self._reported_uncounted
+        if uncounted and self._report is None:
+            self._report = asyncio.get_running_loop().call_later(REPORT_SECONDS, self._report_usage)
+
+    def _report_usage(self) -> None:
+        self._report = None
+        self.on_usage(self.status())
 
     def rest(self, now: float) -> None:
         """Called now and then. Gives freed pages back once nothing has been written for a long time."""
@@ -299,3 +315,7 @@ class StoreNode:
             self._writes, self._last_write = 0, now
         elif now - self._last_write > IDLE_SECONDS:
             self.store.arena.shrink_to(0)
+
+
+def _warn(failed: Failed) -> None:
+    log.warning("%s", failed.message)

@@ -17,13 +17,13 @@ from headrace.protocol import handshake
 from headrace.protocol.framing import HEADER, frame
 from headrace.protocol.handshake import Hello, Welcome
 from headrace.protocol.replies import AnyReply, Failed, Reply
-from headrace.protocol.storage import StoreOrder, Surveyed
+from headrace.protocol.storage import StoreOrder
 from headrace.service.connection import Connection
 from headrace.settings import GIB, split_address
 
 REQUEST, RESPONSE = 1, 0  # in a frame's slot
 LINK_LOST = Failed.of(Unavailable("the connection between ledger and store was lost"))
-_decode_reply = msgspec.msgpack.Decoder(AnyReply | Surveyed).decode
+_decode_reply = msgspec.msgpack.Decoder(AnyReply).decode
 _decode_order = msgspec.msgpack.Decoder(StoreOrder).decode
 
 
@@ -31,6 +31,7 @@ class Peer:
     def __init__(self, connection: Connection, on_order: Callable[[Any, int], None] | None = None) -> None:
         self.connection, self._on_order = connection, on_order
         self.silent_sweeps = 0
+        self.on_news: Callable[[Reply], None] = lambda _: None  # a reply to no call
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._serial = itertools.count(1)
         connection.on_frame, connection.lockstep, connection.max_body = self._frame, False, GIB
@@ -52,6 +53,8 @@ class Peer:
         self.silent_sweeps = 0
         if slot == REQUEST and self._on_order is not None:
             self._on_order(_decode_order(body), call)
+        elif not call:
+            self.on_news(_decode_reply(body))
         elif (future := self._calls.pop(call, None)) is not None and not future.done():
             future.set_result(_decode_reply(body))
 

@@ -11,18 +11,18 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import NamedTuple
 
-from headrace.errors import InvalidArgument, NotFound, OutOfSpace, Unavailable
+from headrace.errors import CorruptData, InvalidArgument, NotFound, OutOfSpace, Unavailable
 from headrace.protocol import storage
-from headrace.protocol.framing import triples
+from headrace.protocol.framing import pairs, triples
+from headrace.protocol.repeats import leave_out
 from headrace.protocol.replies import Delivery, Done, Gone, Reply
 from headrace.protocol.windows import Window
 from headrace.service.connection import Connection
 from headrace.settings import INLINE_READ_BYTES, MIB, format_bytes
 from headrace.store.blobs import Blob, Missing, Store
+from headrace.store.sharing import Sharing
 
 log = logging.getLogger("headrace")
-
-Strided = Sequence[tuple[int, Window]]
 
 
 class Ready(NamedTuple):
@@ -31,42 +31,56 @@ class Ready(NamedTuple):
     then: Callable[[], None] | None = None  # for when the payload has been sent
 
 
+class _Pin(NamedTuple):
+    """While a reader copies, it pins whole blobs. A zero-copy result, which may live long, pins only its extents."""
+
+    owner: Connection
+    blobs: set[Blob]
+    extents: list[list[int]]
+    is_mapped: bool = False
+
+
 class Reads:
-    def __init__(self, store: Store, threads: Executor, on_unpin: Callable[[], None]) -> None:
-        self._store, self._threads, self._on_unpin = store, threads, on_unpin
+    def __init__(self, store: Store, sharing: Sharing, threads: Executor, on_unpin: Callable[[], None]) -> None:
+        self._store, self._sharing, self._threads, self._on_unpin = store, sharing, threads, on_unpin
         self._remote = store.backend is not None and store.backend.shared  # it reads other stores' blobs too
-        self._pins: dict[int, tuple[Connection, set[Blob]]] = {}
+        self._pins: dict[int, _Pin] = {}
         self._serial = itertools.count(1)
 
-    def deliver_now(self, connection: Connection, spans: list[list[int]], strided: Strided = ()) -> Ready | None:
+    def deliver_now(self, connection: Connection, read: storage.Read) -> Ready | None:
         """The bytes as a payload, or as pinned shared memory. None if that takes a thread, or if some are missing."""
         store = self._store
-        if strided and not connection.local:
+        if read.strided and not connection.local:
             return None
         try:
-            extents, blobs = store.resolve([*spans, *_covering(strided)])
-        except Missing:
+            spans, covering, repeats = self._locate(connection, read)
+            extents, blobs = store.resolve(spans + covering)
+        except (Missing, CorruptData):
             return None
         if store.spilled and not all(blob.resident for blob in blobs):
             return None
         store.pin(blobs)
-        if connection.local and (strided or sum(sum(each[1::2]) for each in extents) > INLINE_READ_BYTES):
+        if connection.local and (read.strided or sum(sum(each[1::2]) for each in extents) > INLINE_READ_BYTES):
             pin = next(self._serial)
-            self._pins[pin] = (connection, blobs)
+            self._pins[pin] = _Pin(connection, blobs, extents)
             return Ready(Delivery(pin, extents))
-        return Ready(Delivery(), [view for each in extents for view in store.views(each)], partial(self._unpin, blobs))
+        payload = [view for each in extents for view in store.views(each)]
+        return Ready(Delivery(repeats=repeats), payload, partial(self._unpin, blobs))
 
-    async def deliver_later(self, read: storage.Read, answer: Callable[..., None]) -> Reply | None:
+    async def deliver_later(
+        self, connection: Connection, read: storage.Read, answer: Callable[..., None]
+    ) -> Gone | None:
         """Reads from the backend, and collects strided windows, on a thread."""
         store, job = self._store, _Job(self._store)
-        wanted = [[span for span in triples(each) if span[2]] for each in (*read.spans, *_covering(read.strided))]
+        spans, covering, repeats = self._locate(connection, read)
+        wanted = [[span for span in triples(each) if span[2]] for each in spans + covering]
         held = [span for each in wanted for span in each if span[0] in store.blobs or not self._remote]
         try:
             blobs = store.resolve(held)[1]
         except Missing:
             return Gone()
-        payload = [view for each in wanted[: len(read.spans)] for view in job.views(each)]
-        payload += [job.window(window, each) for (_, window), each in zip(read.strided, wanted[len(read.spans) :])]
+        payload = [view for each in wanted[: len(spans)] for view in job.views(each)]
+        payload += [job.window(window, each) for (_, window), each in zip(read.strided, wanted[len(spans) :])]
         store.pin(blobs)
         try:
             await asyncio.get_running_loop().run_in_executor(self._threads, job.run)
@@ -76,21 +90,39 @@ class Reads:
                 log.warning("%s", error)
                 return Gone()  # the reader tries the writer's store next
             raise
-        answer(Delivery(), payload, partial(self._unpin, blobs))
+        answer(Delivery(repeats=repeats), payload, partial(self._unpin, blobs))
         return None
 
+    def _locate(self, connection: Connection, read: storage.Read) -> tuple[list[list[int]], list[list[int]], list[int]]:
+        """Where the bytes of the spans and of the windows really are, and the repeats that the spans leave out."""
+        sharing = self._sharing
+        spans, covering = (
+            list(map(sharing.translate, read.spans)),
+            list(map(sharing.translate, _covering(read.strided))),
+        )
+        if connection.local or read.whole or not sharing.lenders:
+            return spans, covering, []
+        rest, repeats = leave_out(spans, sharing.lenders)
+        return [rest], covering, repeats
+
     def adopt(self, connection: Connection, command: storage.AdoptPin) -> Reply:
-        if command.pin not in self._pins:
+        if (pin := self._pins.get(command.pin)) is None or pin.is_mapped:
             return Gone()
-        self._pins[command.pin] = (connection, self._pins[command.pin][1])
+        mapped = [pin.extents[at] for at in command.mapped if at < len(pin.extents)]
+        for place, size in (extent for each in mapped for extent in pairs(each)):
+            self._store.arena.mapped.hold(place, size)
+        self._pins[command.pin] = _Pin(connection, set(), mapped, is_mapped=True)
+        self._unpin(pin.blobs)
         return Done()
 
     def unpin(self, number: int) -> None:
         if (pin := self._pins.pop(number, None)) is not None:
-            self._unpin(pin[1])
+            for place, size in (extent for each in pin.extents for extent in pairs(each)) if pin.is_mapped else ():
+                self._store.arena.unmap(place, size)
+            self._unpin(pin.blobs)
 
     def forget(self, connection: Connection) -> None:
-        for number in [number for number, (owner, _) in self._pins.items() if owner is connection]:
+        for number in [number for number, pin in self._pins.items() if pin.owner is connection]:
             self.unpin(number)
 
     def _unpin(self, blobs: Iterable[Blob]) -> None:
@@ -130,7 +162,7 @@ class _Job:
             copy_window(*each)
 
 
-def _covering(strided: Strided) -> list[list[int]]:
+def _covering(strided: Sequence[tuple[int, Window]]) -> list[list[int]]:
     """For each window, the span from its first byte to its last."""
     if any(window.nbytes > window.reach for _, window in strided):
         raise InvalidArgument("the runs of a window overlap")

@@ -21,8 +21,15 @@ SWEEPS_PER_TIMEOUT = 4
 
 
 class StoreRegistry:
-    def __init__(self, node: StoreNode | None, on_leave: Callable[[int, Connection], None]) -> None:
-        self.node, self._on_leave = node, on_leave
+    def __init__(
+        self,
+        node: StoreNode | None,
+        on_leave: Callable[[int, Connection], None],
+        on_usage: Callable[[StoreStatus], None],
+    ) -> None:
+        self.node, self._on_leave, self._on_usage = node, on_leave, on_usage
+        if node is not None:
+            node.on_usage = on_usage
         self.store_list_version = 1  # of the list of stores; clients fetch the list again when it changes
         self.peers: dict[int, Peer] = {}
         self.replicas = 1
@@ -32,6 +39,7 @@ class StoreRegistry:
 
     def join(self, store: int, connection: Connection) -> None:
         old, self.peers[store] = self.peers.get(store), Peer(connection)
+        self.peers[store].on_news = self._hear
         if old is not None:
             old.connection.close()
         connection.on_close.append(partial(self._left, store))
@@ -49,19 +57,23 @@ class StoreRegistry:
         for peer in self.peers.values():
             peer.tell(storage.ShuttingDown())
 
-    def sweep(self, stores: dict[int, StoreStatus]) -> None:
+    def sweep(self) -> None:
         """Counts sweeps, not seconds, so that a ledger that was itself paused condemns nobody."""
-        for store, peer in list(self.peers.items()):
+        for peer in list(self.peers.values()):
             peer.silent_sweeps += 1
             if peer.silent_sweeps > SWEEPS_PER_TIMEOUT:
                 peer.connection.timed_out = True
                 peer.connection.close()
             else:
-                peer.ask(storage.Ping()).add_done_callback(partial(_note_usage, stores, store))
+                peer.tell(storage.Ping())
 
-    def refresh_usage(self, stores: dict[int, StoreStatus]) -> None:
+    def _hear(self, news: Reply) -> None:
+        if isinstance(news, Usage):
+            self._on_usage(news.store)
+
+    def refresh_usage(self) -> None:
         if self.node is not None:
-            _copy_usage(self.node.status(), stores[self.node.id])
+            self._on_usage(self.node.status())
 
     def claim_now(self, writes: list[Write]) -> Reply | None:
         """None if it takes a trip, or a thread."""
@@ -70,14 +82,14 @@ class StoreRegistry:
             return None
         if self.replicas > 1:
             self._count_copies(writes)
-        return node.claim_now([write.blob for write in writes])
+        return node.claim_now({write.blob: write.buffers for write in writes})
 
     async def claim(self, writes: list[Write]) -> Reply:
         """Takes the blobs over from their writer. Leaves in each write the stores that really have it."""
-        wanted: dict[int, list[int]] = {}
+        wanted: dict[int, dict[int, list[int]]] = {}
         for write in writes:
             for store in dict.fromkeys(write.stores):
-                wanted.setdefault(store, []).append(write.blob)
+                wanted.setdefault(store, {})[write.blob] = write.buffers
         replies = dict(zip(wanted, await asyncio.gather(*(self._claim(*each) for each in wanted.items()))))
         for write in writes:
             write.stores = [s for s in dict.fromkeys(write.stores) if isinstance(replies[s], Done) and self._is_up(s)]
@@ -96,7 +108,7 @@ class StoreRegistry:
     def _is_up(self, store: int) -> bool:
         return store in self.peers or (self.node is not None and store == self.node.id)
 
-    async def _claim(self, store: int, blobs: list[int]) -> Reply:
+    async def _claim(self, store: int, blobs: dict[int, list[int]]) -> Reply:
         if self.node is not None and store == self.node.id:
             return await self.node.claim(blobs)
         return await self.peers[store].ask(storage.Claim(blobs=blobs)) if store in self.peers else Gone()
@@ -135,13 +147,3 @@ class StoreRegistry:
             withheld, self._withheld = self._withheld, []
             for store, order in withheld:
                 self.discard(store, order)
-
-
-def _note_usage(stores: dict[int, StoreStatus], store: int, answer: asyncio.Future[Reply]) -> None:
-    if not answer.cancelled() and isinstance(usage := answer.result(), Usage) and store in stores:
-        _copy_usage(usage.store, stores[store])
-
-
-def _copy_usage(source: StoreStatus, target: StoreStatus) -> None:
-    target.memory_bytes, target.resident_bytes = source.memory_bytes, source.resident_bytes
-    target.spilled_bytes = source.spilled_bytes

@@ -11,7 +11,7 @@ from contextlib import suppress
 from headrace.errors import Error
 from headrace.ledger.table.blobs import Blob
 from headrace.protocol import storage
-from headrace.protocol.replies import Done, Failed, Gone, Reply
+from headrace.protocol.replies import Done, Failed, Gone, Reply, Surveyed
 from headrace.service.copying import Copier
 from headrace.service.registry import SWEEPS_PER_TIMEOUT
 from headrace.service.server import Server
@@ -57,7 +57,7 @@ class Repairs:
         """Blobs by target and source, and whether any had to be left out. A store that may yet return still counts."""
         blobs = self._ledger.state.blobs
         up = {store.id: store for store in blobs.stores.values() if store.up}
-        free = Counter({store.id: store.capacity_bytes - store.stored_bytes for store in up.values()})
+        free = Counter({store.id: store.capacity_bytes - store.used_bytes for store in up.values()})
         routes: dict[int, dict[int, list[Blob]]] = {}
         no_room = False
         for blob in reversed(blobs.by_id.values()):  # the newest will be needed longest
@@ -90,8 +90,8 @@ class Repairs:
         self._fleet.keep_for(keeper, set(ids))  # so that the source still has all that it said it had
         try:
             reply = await self._ask(source, storage.Survey(blobs=ids))
-            copied = [outline.blob for outline in reply.outlines] if isinstance(reply, storage.Surveyed) else []
-            if isinstance(reply, storage.Surveyed) and copied:
+            copied = [outline.blob for outline in reply.outlines] if isinstance(reply, Surveyed) else []
+            if isinstance(reply, Surveyed) and copied:
                 reply = await self._ask(target, storage.Copy(source=address, outlines=reply.outlines))
             if not isinstance(reply, Done):
                 self._complain(reply.message if isinstance(reply, Failed) else f"the copy from {address} was refused")

@@ -42,7 +42,7 @@ class Server(RequestRouter):
     def __init__(self, ledger: Ledger, node: StoreNode | None, journal: Journal | None) -> None:
         super().__init__(node)
         self.ledger, self._journal = ledger, journal
-        self.registry = StoreRegistry(node, self._store_left)
+        self.registry = StoreRegistry(node, self._store_left, partial(self.step, ledger.store_reported))
         self._loop = asyncio.get_running_loop()
         self._anchors: dict[int, ClientConnection] = {}
         self._callers: dict[int, set[ClientConnection]] = {}  # by session
@@ -131,8 +131,8 @@ class Server(RequestRouter):
             return self._spawn(self._save(client))
         if isinstance(command, commands.Calls):
             return self.answer(client, self._calls.read(command.after))
-        if isinstance(command, commands.Status):
-            self.registry.refresh_usage(self.ledger.state.blobs.stores)
+        if isinstance(command, (commands.Status, commands.ReserveSpace)):
+            self.registry.refresh_usage()
         return self._claim_and_run(client, command)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -204,6 +204,8 @@ class Server(RequestRouter):
 
     def _run(self, client: ClientConnection, command: commands.Command, writes: list[Write]) -> None:
         caller = _caller(client)
+        for write in writes:
+            write.buffers = []  # the stores have them now, and the journal has no use for them
         if caller.session not in self._anchors:  # it ended while the bytes were on their way
             self.registry.abandon(writes)
             return client.connection.close()
@@ -315,14 +317,14 @@ class Server(RequestRouter):
         if not isinstance(plan, Plan) or not plan.homes or node is None or command.plan_only:
             return self.answer(client, reply)
         here = all(node.id in homes for homes in plan.homes.values())
-        if not here or (ready := node.reads.deliver_now(client.connection, plan.spans)) is None:
+        if not here or (ready := node.reads.deliver_now(client.connection, storage.Read(spans=plan.spans))) is None:
             return self.answer(client, reply)
         plan.delivery, plan.spans, plan.homes = ready.delivery, [], {}
         return self.answer(client, reply, ready.payload, ready.then)
 
     def sweep(self) -> None:
         super().sweep()
-        self.registry.sweep(self.ledger.state.blobs.stores)
+        self.registry.sweep()
 
     def why(self, client: ClientConnection) -> str:
         interval = self.ledger.settings.host_timeout / SWEEPS_PER_TIMEOUT

@@ -29,6 +29,7 @@ class StoreProcess:
     async def join(self, sock: socket.socket) -> None:
         connection = Connection(sock, lambda *_: None)
         self._lost.clear()
+        self._node.on_usage = lambda status: connection.send(Usage(status), slot=RESPONSE)
         self._expected = False
         connection.on_close.append(lambda _: self._lost.set())
         peer = Peer(connection, partial(self._obey, connection))

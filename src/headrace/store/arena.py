@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import sys
 
 from headrace.errors import OutOfSpace
+from headrace.protocol.framing import pairs
 from headrace.settings import KIB, MIB
 from headrace.store.extents import Extents, round_up
-from headrace.store.mapping import HUGE_PAGE, MADV_REMOVE, PAGE, Mapping, memory_file
+from headrace.store.holds import Holds
+from headrace.store.mapping import HUGE_PAGE, MADV_REMOVE, PAGE, Mapping, memcmp, memory_file
 
 ALIGNMENT = 64
 WORTHWHILE_HOLE = 16 * KIB  # a smaller piece costs more to address than a fresh page to fault in
@@ -26,7 +29,9 @@ class Arena:
             self.fd = memory_file(self.size)
             self.mapping = Mapping(self.fd, 0, self.size)
         self.view = self.mapping.view if self.mapping else memoryview(mmap.mmap(-1, self.size))
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.view))
         self._warm, self._cold = Extents(), Extents()
+        self.mapped = Holds()  # by zero-copy results
         self._cold.add(0, self.size)
 
     @property
@@ -82,7 +87,16 @@ class Arena:
         self._warm.add(extents[-2] + extents[-1], whole - size)
 
     def release(self, offset: int, size: int) -> None:
-        self._warm.add(offset, size)
+        for span in pairs(self.mapped.release(offset, size)) if self.mapped else [(offset, size)]:
+            self._warm.add(*span)
+
+    def unmap(self, offset: int, size: int) -> None:
+        """Ends a hold in `mapped`."""
+        for span in pairs(self.mapped.unhold(offset, size)):
+            self._warm.add(*span)
+
+    def equal(self, offset: int, other: int, size: int) -> bool:
+        return not memcmp(self._address + offset, self._address + other, size)
 
     def shrink_to(self, resident: int) -> None:
         """Gives warm pages back to the system until no more than this is resident, as far as it can."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+from headrace.errors import CorruptData
+
 Pieces = Sequence[tuple[int, memoryview]]  # each with its offset in the blob
 
 
@@ -13,7 +15,7 @@ class Backend(Protocol):
 
     shared: bool  # whether it reads what other stores' backends have written
 
-    def write(self, blob: int, size: int, pieces: Pieces) -> None:
+    def write(self, blob: int, size: int, pieces: Pieces, notes: bytes = b"") -> None:
         """All or nothing; raises `OutOfSpace` or `Unavailable`. What lies between the pieces is never read."""
 
     def read(self, blob: int, pieces: Pieces) -> None:
@@ -24,5 +26,8 @@ class Backend(Protocol):
 
     def inventory(self) -> dict[int, int]:
         """The size of each blob that an earlier process left."""
+
+    def notes(self) -> dict[int, bytes | CorruptData]:
+        """Of the blobs in the inventory that have any."""
 
     def close(self) -> None: ...

@@ -64,8 +64,13 @@ class Store:
         self.allow_spill(blob)
 
     def allow_spill(self, blob: Blob) -> None:
-        if blob.resident:
+        if blob.resident and not blob.freed:
             self.spillable[blob.id] = blob
+
+    def touch(self, blob_id: int) -> None:
+        """Makes it the last to spill."""
+        if blob_id in self.spillable:
+            self.spillable.move_to_end(blob_id)
 
     def extents(self, blob: Blob, offset: int, size: int, found: list[int] | None = None) -> list[int]:
         """Adds the (place, size) pairs of a range to `found`."""
@@ -102,6 +107,22 @@ class Store:
     def views(self, extents: Sequence[int]) -> list[memoryview]:
         view = self.arena.view
         return [view[place : place + size] for place, size in pairs(extents)]
+
+    def copy(self, blob: Blob, offset: int, size: int) -> bytes:
+        return b"".join(self.views(self._in_memory(blob, offset, size)))
+
+    def equal(self, blob: Blob, offset: int, other: Blob, other_offset: int, size: int) -> bool:
+        for place, length in pairs(self._in_memory(blob, offset, size)):
+            for other_place, count in pairs(self._in_memory(other, other_offset, length)):
+                if not self.arena.equal(place, other_place, count):
+                    return False
+                place, other_offset = place + count, other_offset + count
+        return True
+
+    def _in_memory(self, blob: Blob, offset: int, size: int) -> list[int]:
+        if not blob.resident:
+            raise Missing
+        return self.extents(blob, offset, size)
 
     def contents(self, blob: Blob) -> Pieces:
         """For the backend to write, while the blob is pinned."""

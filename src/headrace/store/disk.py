@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import tempfile
+import zlib
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from headrace.store.locks import PLACE, host_name, place, try_lock
 log = logging.getLogger("headrace")
 
 SAVE_SUMS_FROM_BYTES = MIB  # a smaller blob is quickly read whole
-_BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9a-f]{8})")
+_BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9a-f]{8})(?:-([0-9]+)-([0-9a-f]{8}))?")
 _SPILL_NAME = re.compile(rf"headrace-spill-(?P<place>{PLACE})-\w+")
 
 
@@ -51,8 +52,14 @@ def blob_ids(folder: Path) -> set[int]:
     return {int(match[1], 16) for path in folder.glob("*") if (match := _BLOB_NAME.fullmatch(path.name))}
 
 
+def _size_and_checksum(name: str) -> tuple[int, int]:
+    _, size, checksum, *_ = name.split("-")
+    return int(size), int(checksum, 16)
+
+
 class Disk:
     """Every read is checked. A file's name holds its size and CRC-32, so the next process can check it too.
+    Notes follow the bytes in the file, and their size and CRC-32 follow in the name.
 
     The sums of its blocks are in memory. A large blob's also go to `sums_folder`, which spares the next process from
     reading the whole blob to learn them.
@@ -68,9 +75,11 @@ class Disk:
         if fsync:
             sync_folder(folder.parent)
 
-    def write(self, blob: int, size: int, pieces: Pieces) -> None:
+    def write(self, blob: int, size: int, pieces: Pieces, notes: bytes = b"") -> None:
         sums = sums_of_pieces(size, pieces)
         name = f"{blob:016x}-{size}-{sums[-1]:08x}"
+        if notes:
+            name, pieces = f"{name}-{len(notes)}-{zlib.crc32(notes):08x}", [*pieces, (size, memoryview(notes))]
         path = f"{self._folder}/{name}"
         try:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -79,7 +88,7 @@ class Disk:
                 for offset, data in pieces:
                     write_at(fd, data, offset)
                     end = offset + len(data)
-                if end != size:
+                if end < size:
                     os.ftruncate(fd, size)
                 if self._fsync:
                     os.fsync(fd)
@@ -99,7 +108,7 @@ class Disk:
                     saved.write_bytes(sums)
 
     def _sums_path(self, name: str) -> Path | None:
-        if self._sums_folder is None or int(name[17:-9]) <= SAVE_SUMS_FROM_BYTES:
+        if self._sums_folder is None or _size_and_checksum(name)[0] <= SAVE_SUMS_FROM_BYTES:
             return None
         return self._sums_folder / name
 
@@ -119,7 +128,7 @@ class Disk:
             raise kind(f"cannot read {path}: {error.strerror}") from None
 
     def _read(self, blob: int, name: str, fd: int, pieces: Pieces) -> None:
-        size, checksum = int(name[17:-9]), int(name[-8:], 16)
+        size, checksum = _size_and_checksum(name)
         sums = self._sums.get(blob) if size > BLOCK else (0, checksum)
         if sums is None:
             if (saved := self._sums_path(name)) is not None:
@@ -144,7 +153,7 @@ class Disk:
         sizes = {}
         for entry in os.scandir(self._folder):
             if match := _BLOB_NAME.fullmatch(entry.name):
-                if entry.stat().st_size == int(match[2]):
+                if entry.stat().st_size == int(match[2]) + int(match[4] or 0):
                     blob = int(match[1], 16)
                     sizes[blob], self._names[blob] = int(match[2]), entry.name
                 else:
@@ -153,6 +162,20 @@ class Disk:
             if (match := _BLOB_NAME.fullmatch(path.name)) and int(match[1], 16) not in sizes:
                 path.unlink()
         return sizes
+
+    def notes(self) -> dict[int, bytes | CorruptData]:
+        return {blob: self._notes(name) for blob, name in self._names.items() if name.count("-") > 2}
+
+    def _notes(self, name: str) -> bytes | CorruptData:
+        try:
+            with open(path := self._folder / name, "rb") as file:
+                file.seek(_size_and_checksum(name)[0])
+                notes = file.read()
+        except OSError as error:
+            return CorruptData(f"cannot read {path}: {error.strerror}")
+        if zlib.crc32(notes) != int(name[-8:], 16):
+            return CorruptData(f"{path} is damaged: its checksum does not match")
+        return notes
 
     def close(self) -> None:
         pass

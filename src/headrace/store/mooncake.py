@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
-from headrace.errors import Error, InvalidArgument, NotFound, OutOfSpace, Unavailable
+from headrace.errors import CorruptData, Error, InvalidArgument, NotFound, OutOfSpace, Unavailable
 from headrace.settings import MIB, MooncakeSettings, split_address
 from headrace.store.backend import Pieces
 from headrace.store.extents import round_up
@@ -157,7 +157,7 @@ class Mooncake:
             kind = NotFound if code == _NO_OBJECT else Unavailable
             raise kind(f"Mooncake at {self._master} failed to {doing}, with code {code}")
 
-    def write(self, blob: int, size: int, pieces: Pieces) -> None:
+    def write(self, blob: int, size: int, pieces: Pieces, notes: bytes = b"") -> None:
         chunks, count = _by_chunk(pieces), -(-size // CHUNK_BYTES)
         for number in range(count):
             parts: list[bytes | memoryview] = []
@@ -216,6 +216,9 @@ class Mooncake:
 
     def inventory(self) -> dict[int, int]:
         return {}  # a segment goes with its process
+
+    def notes(self) -> dict[int, bytes | CorruptData]:
+        return {}
 
     def close(self) -> None:
         def leave() -> None:

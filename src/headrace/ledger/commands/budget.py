@@ -106,8 +106,10 @@ class MemoryBudget:
             if not store.spills and not (joining and joining == request.rows):
                 # One that completes a group and starts another leaves half the overdraft to commits.
                 limit = (store.capacity_bytes + store.ceiling_bytes) // 2 if joining else store.capacity_bytes
-                used = store.stored_bytes + reserved["store", store.id]
+                used = store.used_bytes + reserved["store", store.id]
                 why = f"the store at {store.address} is full, with {format_bytes(used)} of {budget} in use"
+                if store.pinned_bytes:
+                    why += f"; zero-copy results of rows that have gone keep {format_bytes(store.pinned_bytes)}"
                 yield ("overdraft" if joining else "store", store.id), why if used + request.nbytes > limit else None
         if joining:
             return  # or a group that has begun could never be completed, and so never be freed

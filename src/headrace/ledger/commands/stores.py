@@ -40,6 +40,14 @@ def _repeat_trims(state: State, store: int) -> None:
             end = max(end, offset + size)
 
 
+def store_reported(state: State, usage: StoreStatus) -> None:
+    """No fact records these figures: a store that joins brings them."""
+    if (store := state.blobs.stores.get(usage.id)) is not None:
+        for name in ("memory_bytes", "resident_bytes", "spilled_bytes", "saved_bytes", "pinned_bytes"):
+            setattr(store, name, getattr(usage, name))
+        state.blobs.relieved.add(store.id)
+
+
 def store_down(state: State, store: int, grace: float) -> None:
     """Its bytes count as lost unless it is back within `grace` seconds."""
     if store in state.blobs.stores:

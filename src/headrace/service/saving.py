@@ -1,0 +1,72 @@
+"""Writes blobs to a store's backend, to keep them safe or to make room."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+from headrace.settings import MIB
+from headrace.store.backend import Pieces
+from headrace.store.blobs import Blob, Store
+from headrace.store.sharing import Sharing
+
+SPILL_BATCH_BYTES = 16 * MIB
+
+
+class Saver:
+    def __init__(self, store: Store, sharing: Sharing, threads: Executor) -> None:
+        self._store, self._sharing, self._threads = store, sharing, threads
+        self._busy: dict[Blob, asyncio.Future[None]] = {}  # blobs that are being written, or prepared for that
+        self.spilling = asyncio.Lock()
+
+    def is_idle(self, blobs: Iterable[Blob]) -> bool:
+        return self._busy.keys().isdisjoint(blobs)
+
+    def save_now(self, blobs: Iterable[Blob]) -> None:
+        """Blocks. They must be idle."""
+        self._write(self._contents(blobs))
+
+    async def save(self, blobs: list[Blob]) -> None:
+        while writes := {self._busy[blob] for blob in blobs if blob in self._busy}:
+            await asyncio.wait(writes)
+        contents = self._contents(blobs)
+        blobs = [blob for blob, _, _ in contents]
+        self._store.pin(blobs)
+        write = asyncio.get_running_loop().run_in_executor(self._threads, self._write, contents)
+        self._busy.update(dict.fromkeys(blobs, write))
+        try:
+            await write
+        finally:
+            for blob in blobs:
+                del self._busy[blob]
+            self._store.unpin(blobs)
+
+    async def spill(self, target: int) -> None:
+        """Moves the coldest blobs out until memory in use is down to `target`, or nothing more can go."""
+        store = self._store
+        async with self.spilling:
+            while (excess := min(store.arena.used - target, SPILL_BATCH_BYTES)) > 0:
+                batch = []
+                for blob in (blob for blob in store.spillable.values() if not blob.pins):
+                    batch.append(blob)
+                    if (excess := excess - blob.live) <= 0:
+                        break
+                if not batch:
+                    return
+                try:
+                    await self.save(batch)
+                finally:
+                    for blob in batch:
+                        if blob.saved:
+                            store.evict(blob)
+
+    def _contents(self, blobs: Iterable[Blob]) -> list[tuple[Blob, Pieces, bytes]]:
+        unsaved = (blob for blob in blobs if not blob.saved and not blob.freed)
+        return [(blob, self._store.contents(blob), self._sharing.notes(blob.id)) for blob in unsaved]
+
+    def _write(self, contents: list[tuple[Blob, Pieces, bytes]]) -> None:
+        assert self._store.backend is not None
+        for blob, pieces, notes in contents:
+            self._store.backend.write(blob.id, blob.size, pieces, notes)
+            blob.saved = True
