@@ -8,7 +8,7 @@ import pytest
 import headrace
 from tests.faults.support import isolated, run_python
 
-QUICK = "TestMooncake or evicts_nothing"
+QUICK = "TestMooncake or evicts_nothing or deleted_rows"
 
 
 @pytest.fixture

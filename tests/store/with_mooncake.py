@@ -12,7 +12,7 @@ import torch
 import transfer_queue as tq
 
 import headrace
-from headrace.settings import MIB, MooncakeSettings
+from headrace.settings import KIB, MIB, MooncakeSettings
 from headrace.store.mooncake import Mooncake, _listens, own_master
 from tests.faults.support import checked, contents, kill, memory_in_use, rows
 from tests.store.test_backends import Contract, lacks, read, write
@@ -124,6 +124,17 @@ def test_a_reader_dials_only_its_own_store(hosts):
     dialled = [link.address for link in reader._handle.session._links.values() if link._idle]
     assert dialled == [reader._handle.session.options.store]
     eventually(lambda: memory_in_use(reader) == 0)
+
+
+def test_the_deleted_rows_of_a_put_leave_mooncake(hosts):
+    _, writer, reader = hosts
+    train, kept = writer.partition("train"), []
+    for first in range(0, 1280, 64):  # in all, more than twice what the segments hold
+        ids = train.put(rows(range(first, first + 64), 128 * KIB))
+        train.delete([each for at, each in enumerate(ids) if at not in (5, 6, 40)])
+        train.delete(ids[6:7])
+        kept += (first + 5, first + 40)
+    assert contents(reader.partition("train")) == kept
 
 
 def test_without_its_master_writes_fail_clearly_and_rows_stay_readable(hosts):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from headrace.errors import CorruptData
@@ -20,6 +20,9 @@ class Backend(Protocol):
 
     def read(self, blob: int, pieces: Pieces) -> None:
         """Fills the pieces, or raises `NotFound`, `CorruptData` or `Unavailable`."""
+
+    def trim(self, blob: int, live: Iterable[tuple[int, int]]) -> None:
+        """May free what lies outside these (offset, size) pairs. Does not block."""
 
     def delete(self, blob: int) -> None:
         """Does nothing for a blob that it lacks."""

@@ -27,6 +27,7 @@ class Blob:
     claimed: bool = False
     saved: bool = False  # in the backend
     freed: bool = False
+    trimmed: bool = False  # since the backend last heard
     pins: int = 0
     unwanted: list[tuple[int, int]] = field(default_factory=list)  # places to release once nobody reads
 
@@ -138,7 +139,7 @@ class Store:
     def unpin(self, blobs: Iterable[Blob]) -> None:
         for blob in blobs:
             blob.pins -= 1
-            if not blob.pins and (blob.unwanted or blob.freed):
+            if not blob.pins and (blob.unwanted or blob.freed or blob.trimmed):
                 self._collect(blob)
 
     def trim(self, blob_id: int, ranges: Sequence[int]) -> None:
@@ -148,6 +149,7 @@ class Store:
         for offset, size in pairs(ranges):
             for place, length in _cut(blob.pieces, offset, offset + size):
                 self._let_go(blob, place, length)
+        blob.trimmed = True
         if not blob.pins:
             self._collect(blob)
 
@@ -182,9 +184,13 @@ class Store:
         for place, size in blob.unwanted:
             self.arena.release(place, size)
         blob.unwanted.clear()
-        if blob.freed and blob.saved and self.backend is not None:
-            blob.saved = False
-            self.backend.delete(blob.id)
+        if blob.saved and self.backend is not None:
+            if blob.freed:
+                blob.saved = False
+                self.backend.delete(blob.id)
+            elif blob.trimmed:
+                self.backend.trim(blob.id, (piece[:2] for piece in blob.pieces))
+        blob.trimmed = False
 
 
 def _cut(pieces: list[tuple[int, int, int]], begin: int, end: int) -> Iterator[tuple[int, int]]:

@@ -9,7 +9,7 @@ import re
 import tempfile
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -140,6 +140,9 @@ class Disk:
                 raise Mismatch("its checksum does not match")
             self._sums[blob] = sums
         return read_checked(fd, size, sums, pieces)
+
+    def trim(self, blob: int, live: Iterable[tuple[int, int]]) -> None:
+        pass  # a hole would spoil the file's checksum
 
     def delete(self, blob: int) -> None:
         self._sums.pop(blob, None)

@@ -13,21 +13,23 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 from headrace.errors import CorruptData, Error, InvalidArgument, NotFound, OutOfSpace, Unavailable
-from headrace.settings import MIB, MooncakeSettings, split_address
+from headrace.settings import KIB, MIB, MooncakeSettings, split_address
 from headrace.store.backend import Pieces
 from headrace.store.extents import round_up
 
 log = logging.getLogger("headrace")
 
 CHUNK_BYTES = 4 * MIB  # a blob is cut into objects of this size, since each must fit Mooncake's local buffer
+PAGE_BYTES = 64 * KIB  # a chunk that has lost half of its bytes is replaced by its live pages, each an object
 START_SECONDS, CLOSE_SECONDS = 30.0, 2.0
 _SEGMENT_UNIT = 4 * CHUNK_BYTES
 _READERS = 4
@@ -89,16 +91,24 @@ def own_master(address: str) -> Iterator[None]:
         master.wait()
 
 
-def _by_chunk(pieces: Pieces) -> dict[int, list[tuple[int, memoryview]]]:
+def _by_chunk(pieces: Pieces, size: int = CHUNK_BYTES) -> dict[int, list[tuple[int, memoryview]]]:
     """The pieces cut where chunks end, each with its offset in its chunk."""
     chunks: dict[int, list[tuple[int, memoryview]]] = {}
     for offset, view in pieces:
         while view:
-            number, at = divmod(offset, CHUNK_BYTES)
-            part, view = view[: CHUNK_BYTES - at], view[CHUNK_BYTES - at :]
+            number, at = divmod(offset, size)
+            part, view = view[: size - at], view[size - at :]
             chunks.setdefault(number, []).append((at, part))
             offset += len(part)
     return chunks
+
+
+@dataclass
+class _Objects:
+    """What Mooncake has of one blob."""
+
+    chunks: dict[int, int] = field(default_factory=dict)  # the size of each, by its number
+    pages: set[tuple[int, int]] = field(default_factory=set)  # the chunk's number, and the page's within it
 
 
 class Mooncake:
@@ -143,11 +153,12 @@ class Mooncake:
             self._check(self._store.register_buffer(address, CHUNK_BYTES), "register a buffer")
             self._landings.put((address, memoryview(landing)))
         self._writers = threading.Semaphore(settings.buffer_bytes // (2 * CHUNK_BYTES))
-        self._chunks: dict[int, int] = {}  # how many each of this store's blobs has
+        self._objects: dict[int, _Objects] = {}  # of this store's blobs
+        self._trims: dict[int, list[tuple[int, int]]] = {}  # the latest live ranges of blobs that are yet to shrink
         self._remover = ThreadPoolExecutor(1)  # `delete` is called on the event loop
 
-    def _key(self, blob: int, chunk: int) -> str:
-        return f"{self._prefix}/{blob:x}/{chunk}"
+    def _key(self, blob: int, *place: int) -> str:
+        return "/".join([self._prefix, f"{blob:x}", *map(str, place)])
 
     def _check(self, code: int, doing: str) -> None:
         if code == _NO_SPACE:
@@ -158,19 +169,20 @@ class Mooncake:
             raise kind(f"Mooncake at {self._master} failed to {doing}, with code {code}")
 
     def write(self, blob: int, size: int, pieces: Pieces, notes: bytes = b"") -> None:
-        chunks, count = _by_chunk(pieces), -(-size // CHUNK_BYTES)
-        for number in range(count):
+        objects = _Objects()
+        for number, own in _by_chunk(pieces).items():
             parts: list[bytes | memoryview] = []
             end = 0
-            for at, view in sorted(chunks.get(number, ()), key=lambda piece: piece[0]):
+            for at, view in sorted(own, key=lambda piece: piece[0]):
                 parts += (bytes(at - end), view) if at > end else (view,)
                 end = at + len(view)
+            objects.chunks[number] = end
             try:
-                self._put(self._key(blob, number), parts or [b"\0"])
+                self._put(self._key(blob, number), parts)
             except Error:
-                self._remover.submit(self._remove, blob, number + 1).result()
+                self._remover.submit(self._remove_all, blob, objects).result()
                 raise
-        self._chunks[blob] = count
+        self._objects[blob] = objects
 
     def _put(self, key: str, parts: list[bytes | memoryview]) -> None:
         put = partial(self._store.put_parts, key, *parts, config=self._config)
@@ -188,31 +200,75 @@ class Mooncake:
         self._lent += size
 
     def read(self, blob: int, pieces: Pieces) -> None:
+        for number, parts in _by_chunk(pieces).items():
+            try:
+                self._get(self._key(blob, number), parts)
+            except NotFound:
+                for page, own in _by_chunk(parts, PAGE_BYTES).items():
+                    self._get(self._key(blob, number, page), own)
+
+    def _get(self, key: str, parts: list[tuple[int, memoryview]]) -> None:
         address, landing = self._landings.get()
         try:
-            for number, parts in _by_chunk(pieces).items():
-                key, ranges = self._key(blob, number), _merged(parts)
-                starts, sizes = list(ranges), list(ranges.values())
-                [[results]] = self._store.get_into_ranges([address], [[key]], [[starts]], [[starts]], [[sizes]])
-                self._check(min(results), f"read {key}")
-                if results != sizes:
-                    raise Unavailable(f"Mooncake at {self._master} gave {sum(results)} of {sum(sizes)} bytes of {key}")
-                # Removal is forced, so the memory might have been reused meanwhile; but a key never is.
-                exists = self._store.is_exist(key)
-                self._check(exists or _NO_OBJECT, f"read {key}")
-                for at, view in parts:
-                    view[:] = landing[at : at + len(view)]
+            ranges = _merged(parts)
+            starts, sizes = list(ranges), list(ranges.values())
+            [[results]] = self._store.get_into_ranges([address], [[key]], [[starts]], [[starts]], [[sizes]])
+            self._check(min(results), f"read {key}")
+            if results != sizes:
+                raise Unavailable(f"Mooncake at {self._master} gave {sum(results)} of {sum(sizes)} bytes of {key}")
+            # Removal is forced, so the memory might have been reused meanwhile; but a key never is.
+            self._check(self._store.is_exist(key) or _NO_OBJECT, f"read {key}")
+            for at, view in parts:
+                view[:] = landing[at : at + len(view)]
         finally:
             self._landings.put((address, landing))
 
-    def delete(self, blob: int) -> None:
-        if (count := self._chunks.pop(blob, None)) is not None:
-            self._remover.submit(self._remove, blob, count)
+    def trim(self, blob: int, live: Iterable[tuple[int, int]]) -> None:
+        self._trims[blob] = list(live)
+        self._remover.submit(self._shrink, blob)
 
-    def _remove(self, blob: int, count: int) -> None:
-        for key in map(partial(self._key, blob), range(count)):
-            if (code := self._store.remove(key, True)) not in (0, _NO_OBJECT):
-                log.warning("Mooncake at %s failed to remove %s, with code %d", self._master, key, code)
+    def _shrink(self, blob: int) -> None:
+        live, objects = self._trims.pop(blob, None), self._objects.get(blob)
+        if live is None or objects is None:
+            return
+        wanted: dict[int, set[int]] = {}
+        for offset, size in live:
+            for page in range(offset // PAGE_BYTES, -(-(offset + size) // PAGE_BYTES)):
+                number, own = divmod(page, CHUNK_BYTES // PAGE_BYTES)
+                wanted.setdefault(number, set()).add(own)
+        for place in [(number, page) for number, page in objects.pages if page not in wanted.get(number, ())]:
+            objects.pages.remove(place)
+            self._remove(self._key(blob, *place))
+        for number, size in list(objects.chunks.items()):
+            if 2 * len(pages := wanted.get(number, set())) * PAGE_BYTES <= size or not pages:
+                with suppress(Error):  # the chunk stays, and the next trim tries again
+                    self._split(blob, objects, number, pages)
+
+    def _split(self, blob: int, objects: _Objects, number: int, pages: set[int]) -> None:
+        """The pages are written first, so that a reader always finds them or their chunk."""
+        size = objects.chunks[number]
+        starts = [page * PAGE_BYTES for page in pages if (number, page) not in objects.pages]
+        parts = [(at, memoryview(bytearray(min(PAGE_BYTES, size - at)))) for at in starts if at < size]
+        if parts:
+            self._get(self._key(blob, number), parts)
+        for at, view in parts:
+            key = self._key(blob, number, at // PAGE_BYTES)
+            self._check(self._store.put_parts(key, view, config=self._config), f"write {key}")
+            objects.pages.add((number, at // PAGE_BYTES))
+        del objects.chunks[number]
+        self._remove(self._key(blob, number))
+
+    def delete(self, blob: int) -> None:
+        if (objects := self._objects.pop(blob, None)) is not None:
+            self._remover.submit(self._remove_all, blob, objects)
+
+    def _remove_all(self, blob: int, objects: _Objects) -> None:
+        for place in (*zip(objects.chunks), *objects.pages):
+            self._remove(self._key(blob, *place))
+
+    def _remove(self, key: str) -> None:
+        if (code := self._store.remove(key, True)) not in (0, _NO_OBJECT):
+            log.warning("Mooncake at %s failed to remove %s, with code %d", self._master, key, code)
 
     def inventory(self) -> dict[int, int]:
         return {}  # a segment goes with its process
@@ -222,7 +278,7 @@ class Mooncake:
 
     def close(self) -> None:
         def leave() -> None:
-            for blob in list(self._chunks):
+            for blob in list(self._objects):
                 self.delete(blob)  # some may lie in other stores' segments
             self._remover.shutdown()
             if code := self._store.close():
