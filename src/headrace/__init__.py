@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from headrace.client.partition import AsyncPartition, Partition
     from headrace.client.rows import Rows
     from headrace.client.samplers import Candidates
-    from headrace.columns import Pad
+    from headrace.columns import Pack, Pad
     from headrace.entry import connect, connect_async
     from headrace.loader import StreamingDataLoader, StreamingDataset
     from headrace.protocol.options import Gate, Order, Ranks, Ratio
@@ -49,7 +49,7 @@ _MODULES = {
     "client.partition": ("AsyncPartition", "Partition"),
     "client.rows": ("Rows",),
     "client.samplers": ("Candidates",),
-    "columns": ("Pad",),
+    "columns": ("Pack", "Pad"),
     "entry": ("connect", "connect_async"),
     "loader": ("StreamingDataLoader", "StreamingDataset"),
     "protocol.options": ("Gate", "Order", "Ranks", "Ratio"),
@@ -77,6 +77,7 @@ __all__ = [
     "NotFound",
     "Order",
     "OutOfSpace",
+    "Pack",
     "Pad",
     "Partition",
     "PartitionStatus",

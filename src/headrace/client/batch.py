@@ -27,6 +27,8 @@ from headrace.client.rows import (
     with_uniform_tag,
 )
 from headrace.client.session import expect
+from headrace.columns.narrowing import Excerpt, Narrowing
+from headrace.columns.packing import Packed, Sequences
 from headrace.errors import InvalidArgument, InvalidType, LeaseLost, NotFound
 from headrace.protocol import commands
 from headrace.protocol.cells import TENSOR, VARIES, Cells, Form
@@ -79,6 +81,9 @@ class BatchOperations:
     """How often this task has finished each row before."""
     chances: list[float] | None
     """In a random order, each row's probability of being drawn first."""
+    # Defaults here, since a batch that an earlier release pickled has neither.
+    _narrowing: Narrowing | None = None  # a part has its own, because slices may be given row by row
+    _packed: Packed | None = None
 
     def __init__(
         self,
@@ -102,6 +107,8 @@ class BatchOperations:
         self.uses = granted.uses or [0] * len(self.rows)
         self._micro, self._values = granted.micro, values
         self._data: TensorDict | None = None
+        if isinstance(reading.narrow, Narrowing):
+            self._narrowing = reading.narrow
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -123,7 +130,7 @@ class BatchOperations:
 
     def __getstate__(self) -> dict[str, Any]:
         self._lease.passed_on.update(self.rows)
-        return {**self.__dict__, "_data": None}
+        return {**self.__dict__, "_data": None, "_packed": None}
 
     def __copy__(self: B) -> B:
         twin = object.__new__(type(self))
@@ -146,6 +153,27 @@ class BatchOperations:
 
         return torch.from_numpy(mask)
 
+    @property
+    def packed(self) -> Packed:
+        """The per-token fields end to end, as the take's `pack` asked."""
+        if self._packed is None:
+            self._packed = self._sequences().packed(self._loaded(), np.array(self.rows) >= 0)
+        return self._packed
+
+    def unpack(self, values: Any) -> Any:
+        """Results that are laid out as `packed` is, as a jagged column without the padding, which `commit` takes.
+
+        Args:
+            values: A tensor or array, `[tokens, ...]`. With context parallelism, a list of every rank's, by rank.
+        """
+        return self._sequences().unpack(values, self._loaded())
+
+    def _sequences(self) -> Sequences:
+        values = self._loaded()
+        if not isinstance(values, Excerpt) or values.sequences is None:
+            raise InvalidArgument("this batch is not packed: take it with pack=headrace.Pack()")
+        return values.sequences
+
     def _loaded(self) -> dict[str, Any]:
         """Indexing cannot await, so under asyncio the caller should `load` a lazy batch first."""
         return run(self._read()) if self._values is None else self._values
@@ -160,7 +188,8 @@ class BatchOperations:
                 partial=take.partial,
                 lease=lease.serial,
             )
-            self._values = (yield from fetching.get(lease.handle.session, get, lease.reading)).values
+            reading = lease.reading._replace(narrow=self._narrowing)
+            self._values = (yield from fetching.get(lease.handle.session, get, reading)).values
         return self._values
 
     def _load(self) -> Operation[None]:
@@ -175,6 +204,8 @@ class BatchOperations:
         )
         segments = (yield from lease.handle.session.call(command, Numbers)).values
         stamps = [np.repeat(np.array(each[::2], np.int64), each[1::2]) for each in segments]
+        if self._narrowing is not None and isinstance(values := (yield from self._read()), Excerpt):
+            stamps = values.narrow(name, stamps)
         lengths = list(map(len, stamps))
         cells = Cells(name, Form(TENSOR, "int64", (VARIES,), listed=True), [8 * length for length in lengths], lengths)
         [buffer] = memory.allocate([8 * sum(lengths)])
@@ -219,8 +250,12 @@ class BatchOperations:
         for name in ("rows", "_sources", "keys", "tags", "groups", "staleness", "uses", "chances"):
             if (values := getattr(self, name)) is not None:
                 setattr(part, name, [values[position] for position in positions])
-        part._values = None if self._values is None else codec.select(self._values, positions)
-        part._micro = part._data = None
+        if isinstance(self._values, Excerpt):
+            part._values = self._values.select(positions)
+        elif self._values is not None:
+            part._values = codec.select(self._values, positions)
+        part._narrowing = self._narrowing and self._narrowing.select(positions, len(self))
+        part._micro = part._data = part._packed = None
         return part
 
     def _commit(

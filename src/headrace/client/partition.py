@@ -25,7 +25,7 @@ from headrace.client.rows import (
     with_uniform_tag,
 )
 from headrace.client.session import R, Session, expect
-from headrace.client.take_request import TakeRequest, reading_for, with_take_arguments
+from headrace.client.take_request import TakeRequest, narrowing_for, reading_for, with_take_arguments
 from headrace.client.taking import AsyncStream, Stream
 from headrace.errors import InvalidArgument
 from headrace.protocol import commands
@@ -35,6 +35,7 @@ from headrace.protocol.status import PartitionStatus
 
 if TYPE_CHECKING:
     from headrace.columns import Pad
+    from headrace.columns.slicing import Slices
 
 B = TypeVar("B", bound=BatchOperations)
 Where = Mapping[str, Any] | None
@@ -93,15 +94,20 @@ class PartitionOperations(Generic[B]):
         pad: Pad | bool | None = None,
         numpy: bool = False,
         zero_copy: bool = False,
+        slices: Slices | None = None,
     ) -> Operation[Any]:
-        """Reads rows by id or key, without consuming them: a TensorDict, or with `numpy` a dict."""
+        """Reads rows by id or key, without consuming them: a TensorDict, or with `numpy` a dict.
+
+        `slices` gives, for each field, the part of every cell to read: a slice, a tuple of slices, or a list with one
+        for each row.
+        """
         command = commands.Get(partition=self.name, rows=listed(rows, "rows"), partial=names(partial, "partial"))
         if fields is not None:
             command.fields = names(fields, "fields") + command.partial
-        reading = reading_for(self._handle, pad, numpy, zero_copy)
+        reading = reading_for(self._handle, pad, numpy, zero_copy, narrowing_for(slices))
         plan, values = yield from fetching.get(self._session, command, reading)
         if numpy:
-            return values
+            return dict(values)
         yield from importing("tensordict")
         return codec.to_tensordict(values, len(plan.rows))
 

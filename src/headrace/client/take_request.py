@@ -15,7 +15,9 @@ from headrace.client.batch import BatchOperations
 from headrace.client.fetching import Reading
 from headrace.client.handle import Handle
 from headrace.client.rows import Refs, conditions, listed, names
-from headrace.columns import Pad, ReadOptions
+from headrace.columns import Pack, Pad, ReadOptions
+from headrace.columns.narrowing import Narrowing
+from headrace.columns.slicing import Slices, checked_slices
 from headrace.errors import InvalidArgument, InvalidType
 from headrace.protocol import commands
 from headrace.protocol.options import Order, PartitionSettings, Ranks
@@ -26,13 +28,24 @@ T = TypeVar("T")
 MAX_PAD_MULTIPLE = 2**24
 
 
-def reading_for(handle: Handle, pad: Pad | bool | None, numpy: bool, zero_copy: bool) -> Reading:
+def narrowing_for(slices: Slices | None, pack: Pack | None = None, length: str | None = None) -> Narrowing | None:
+    if not isinstance(pack, (Pack, type(None))):
+        raise InvalidType(f"pack must be a headrace.Pack, not {pack!r}")
+    if pack is not None and pack._unit > MAX_PAD_MULTIPLE:
+        raise InvalidArgument(f"packing to a multiple of {pack._unit} is over the limit of {MAX_PAD_MULTIPLE}")
+    checked = {} if slices is None else checked_slices(slices)
+    return Narrowing(checked, pack, length) if checked or pack else None
+
+
+def reading_for(
+    handle: Handle, pad: Pad | bool | None, numpy: bool, zero_copy: bool, narrowing: Narrowing | None
+) -> Reading:
     if not isinstance(pad, (Pad, bool, type(None))):
         raise InvalidType(f"pad must be True or a headrace.Pad, not {pad!r}")
     padding = Pad() if pad is True else pad or None
     if padding is not None and padding.multiple > MAX_PAD_MULTIPLE:
         raise InvalidArgument(f"a pad's multiple of {padding.multiple} is over the limit of {MAX_PAD_MULTIPLE}")
-    return Reading(ReadOptions(bool(numpy), padding, handle.session.options.allow_pickle), zero_copy)
+    return Reading(ReadOptions(bool(numpy), padding, handle.session.options.allow_pickle), zero_copy, narrowing)
 
 
 class PartitionLike(Protocol):
@@ -111,6 +124,8 @@ def _build(
     pad: Pad | bool | None = None,
     numpy: bool = False,
     zero_copy: bool = False,
+    slices: Slices | None = None,
+    pack: Pack | None = None,
 ) -> TakeRequest:
     """The arguments of `take` and `stream`.
 
@@ -144,6 +159,8 @@ def _build(
         pad: Pad jagged fields into dense tensors.
         numpy: Give arrays in place of tensors.
         zero_copy: Give large fields as copy-on-write views of the store on this host.
+        slices: For each field, the part of every cell to read: a slice, a tuple of slices, or a list with one a row.
+        pack: Lay the per-token fields end to end in `batch.packed`, or only one context-parallel rank's chunks.
     """
     for name, value, kind in (("order", order, Order), ("ranks", ranks, Ranks)):
         if value is not None and not isinstance(value, kind):
@@ -182,7 +199,9 @@ def _build(
         lease_timeout=lease_timeout,
         timeout=timeout,
     )
-    reading = reading_for(partition._handle, pad, numpy, zero_copy)
+    if (narrowing := narrowing_for(slices, pack, length)) is not None:
+        narrowing.require_among(command.fields)
+    reading = reading_for(partition._handle, pad, numpy, zero_copy, narrowing)
     return TakeRequest(partition._handle, command, partition._settings, reading)
 
 

@@ -2,12 +2,13 @@
 
 from headrace.columns.decoding import decode
 from headrace.columns.encoding import Encoded, encode
-from headrace.columns.options import Pad, ReadOptions
+from headrace.columns.options import Pack, Pad, ReadOptions
 from headrace.columns.results import align, row_sums, select, to_tensordict
 from headrace.columns.tags import encode_tags, tag_hook
 
 __all__ = [
     "Encoded",
+    "Pack",
     "Pad",
     "ReadOptions",
     "align",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from headrace.columns import elements, objects
 from headrace.columns.elements import Array
-from headrace.columns.options import Pad, ReadOptions
+from headrace.columns.options import Pad, ReadOptions, value_for
 from headrace.errors import InvalidArgument, InvalidType, PickleRefused
 from headrace.protocol.cells import ARRAY, MIXED, TENSOR, VARIES, Cells, Form
 
@@ -46,13 +46,38 @@ def decode(fields: Sequence[Cells], buffers: Sequence[Array], options: ReadOptio
     return values
 
 
-def _cut(flat: Array, sizes: Sequence[int]) -> list[Array]:
+def cut(flat: Array, sizes: Sequence[int]) -> list[Array]:
     return [flat[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def _stored_dtype(form: Form) -> np.dtype[Any]:
+    return elements.carrier(form.dtype) if form.kind == TENSOR else elements.array_dtype(form.dtype)
+
+
+def true_extents(cells: Cells) -> tuple[Form, list[int]]:
+    """The form and dims of raw cells. Ones that are absent, or joined from segments, leave their form on axis 0."""
+    form = cells.form
+    if VARIES not in form.shape:
+        itemsize = _stored_dtype(form).itemsize
+        if cells.sizes.count(math.prod(form.shape) * itemsize) != len(cells.sizes):
+            step = math.prod(form.shape[1:]) * itemsize
+            return Form(form.kind, form.dtype, (VARIES, *form.shape[1:]), True), [size // step for size in cells.sizes]
+    return form, cells.dims
+
+
+def cell_shapes(form: Form, dims: list[int], count: int) -> list[tuple[int, ...]]:
+    extents = iter(dims)
+    return [tuple([next(extents) if size == VARIES else size for size in form.shape]) for _ in range(count)]
+
+
+def filler(form: Form, value: float, as_numpy: bool) -> Array:
+    """One element of padding for a field of this form."""
+    return _Elements(Cells("", form, []), np.empty(0, np.uint8), as_numpy).filler(value)
 
 
 def _one_cell_a_row(cells: Cells, picks: list[int], buffer: Array) -> tuple[Cells, Array]:
     """Gives each row a copy of its cell, so that changing one row changes no other."""
-    pieces, width = _cut(buffer, cells.sizes), cells.form.shape.count(VARIES)
+    pieces, width = cut(buffer, cells.sizes), cells.form.shape.count(VARIES)
     spread = Cells(
         cells.name,
         cells.form,
@@ -69,18 +94,12 @@ class _Elements:
     __slots__ = ("count", "dims", "flat", "form", "is_torch", "name")
 
     def __init__(self, cells: Cells, buffer: Array, as_numpy: bool) -> None:
-        form = cells.form
-        self.name, self.form, self.dims, self.count = cells.name, form, cells.dims, len(cells.sizes)
+        form, self.dims = true_extents(cells)
+        self.name, self.form, self.count = cells.name, form, len(cells.sizes)
         self.is_torch = form.kind == TENSOR and not as_numpy
-        dtype = elements.carrier(form.dtype) if form.kind == TENSOR else elements.array_dtype(form.dtype)
-        self.flat = elements.from_bytes(buffer, dtype)
+        self.flat = elements.from_bytes(buffer, _stored_dtype(form))
         if form.kind == TENSOR and as_numpy:
             self.flat = elements.to_numpy(self.flat, form.dtype)
-        if VARIES not in form.shape and cells.sizes.count(math.prod(form.shape) * dtype.itemsize) != self.count:
-            # Partial cells that are absent, or joined from segments, differ from their form on axis 0.
-            step = math.prod(form.shape[1:]) * dtype.itemsize
-            self.form = Form(form.kind, form.dtype, (VARIES, *form.shape[1:]), True)
-            self.dims = [size // step for size in cells.sizes]
 
     def lengths(self) -> list[int]:
         width = self.form.shape.count(VARIES)
@@ -88,10 +107,9 @@ class _Elements:
 
     def rows(self) -> list[Array]:
         if self.form.shape == (VARIES,):
-            return _cut(self.flat, self.dims)
-        dims = iter(self.dims)
-        shapes = [[next(dims) if size == VARIES else size for size in self.form.shape] for _ in range(self.count)]
-        pieces = _cut(self.flat, [math.prod(shape) for shape in shapes])
+            return cut(self.flat, self.dims)
+        shapes = cell_shapes(self.form, self.dims, self.count)
+        pieces = cut(self.flat, [math.prod(shape) for shape in shapes])
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
 
     def finish(self, array: Array) -> Any:
@@ -119,8 +137,7 @@ class _Elements:
         for axis in [axis for axis, size in enumerate(shape) if size == VARIES] or [0]:
             longest = max((row.shape[axis] for row in rows), default=0)
             shape[axis] = longest + -longest % int(pad.multiple)
-        value = pad.value.get(self.name, 0) if isinstance(pad.value, Mapping) else pad.value
-        result = np.full((self.count, *shape), self._filler(value), self.flat.dtype)
+        result = np.full((self.count, *shape), self.filler(value_for(pad.value, self.name)), self.flat.dtype)
         for target, row in zip(result, rows):
             if pad.side == "right":
                 target[tuple(map(slice, row.shape))] = row
@@ -128,7 +145,7 @@ class _Elements:
                 target[tuple(slice(full - size, None) for full, size in zip(shape, row.shape))] = row
         return self.finish(result)
 
-    def _filler(self, value: float) -> Array:
+    def filler(self, value: float) -> Array:
         """The pad value as one element. A float may be rounded, but nothing may wrap round or overflow."""
         filler = np.zeros(1, self.flat.dtype)
         element = self.finish(filler)
@@ -141,14 +158,14 @@ class _Elements:
         except (ArithmeticError, RuntimeError, TypeError, ValueError):
             fits = False
         if not fits:
-            raise InvalidArgument(f"{self.form.dtype} cannot hold the pad value {value!r}; give Pad a value by field")
+            raise InvalidArgument(f"{self.form.dtype} cannot hold the pad value {value!r}; give a value by field")
         return filler
 
 
 def _opaque(cells: Cells, buffer: Array, options: ReadOptions, shared_offsets: dict[Any, Any]) -> Any:
     kind = cells.form.kind
     if kind == MIXED:
-        pieces = zip(cells.forms or (), _cut(buffer, cells.sizes), strict=True)
+        pieces = zip(cells.forms or (), cut(buffer, cells.sizes), strict=True)
         return [_single(row, form, piece, options) for row, (form, piece) in enumerate(pieces)]
     if kind == objects.OBJECT:
         return objects.load_rows(cells.sizes, buffer, options)
@@ -156,7 +173,7 @@ def _opaque(cells: Cells, buffer: Array, options: ReadOptions, shared_offsets: d
         from headrace.columns import tensordicts
 
         return tensordicts.join(objects.load_rows(cells.sizes, buffer, options), shared_offsets)
-    return [_single(row, cells.form, piece, options) for row, piece in enumerate(_cut(buffer, cells.sizes))]
+    return [_single(row, cells.form, piece, options) for row, piece in enumerate(cut(buffer, cells.sizes))]
 
 
 def _single(row: int, form: Form, cell: Array, options: ReadOptions) -> Any:

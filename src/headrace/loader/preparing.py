@@ -13,6 +13,7 @@ import torch
 from headrace.client.batch import Batch
 from headrace.client.drivers import Operation
 from headrace.client.take_request import TakeRequest
+from headrace.columns.packing import Packed
 from headrace.loader.workers import Workers
 
 
@@ -63,22 +64,33 @@ class Preparer:
 
     def _prepare(self, batch: Batch) -> list[Item]:
         items: list[Item] = self._workers.call(batch) if self._workers else self._collation(batch)
+        for item in items:
+            _pack(item.value)
         if self._device is None:
             return items
         torch.accelerator.set_device_index(self._device)
         return [Item(item.batch, _pinned(item.value)) for item in items]
 
 
+def _pack(value: Any) -> None:
+    """So that the loop does not wait for the copy. A worker would have to send the values twice."""
+    if isinstance(value, Batch) and value._values is not None and value._narrowing and value._narrowing.pack:
+        value._packed = value.packed
+
+
 def _without_values(batch: Batch) -> Batch:
     bare = copy(batch)
-    bare._values = bare._data = None
+    bare._values = bare._data = bare._packed = None
     return bare
 
 
 def _pinned(value: Any) -> Any:
     if isinstance(value, Batch):
         value._values, value._data = _pinned(value._values), None
+        value._packed = _pinned(value._packed)
         return value
+    if isinstance(value, Packed):
+        return Packed(**_pinned(vars(value)))
     if hasattr(value, "pin_memory"):
         return value.pin_memory()
     if isinstance(value, dict):
