@@ -81,7 +81,7 @@ class BatchOperations:
     """How often this task has finished each row before."""
     chances: list[float] | None
     """In a random order, each row's probability of being drawn first."""
-    # Defaults here, since a batch that an earlier release pickled has neither.
+    # With defaults here, a pickle that lacks these two still loads.
     _narrowing: Narrowing | None = None  # a part has its own, because slices may be given row by row
     _packed: Packed | None = None
 
