@@ -22,8 +22,8 @@ class Narrowed(Protocol):
     """The part of a read that is wanted."""
 
     @property
-    def windows(self) -> Windows:
-        """Their offsets count from the start of the field's distinct cells, laid back to back."""
+    def windows(self) -> Windows | None:
+        """Their offsets count from the start of the field's distinct cells, laid back to back. None for all bytes."""
 
     def decode(self, buffers: list[Buffer], options: codec.ReadOptions) -> dict[str, Any]:
         """Each buffer has the bytes of its field's windows, in order."""

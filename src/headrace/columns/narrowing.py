@@ -15,6 +15,7 @@ from headrace.columns.packing import Sequences, TokenField
 from headrace.columns.slicing import Index, Wanted, one_a_row
 from headrace.errors import InvalidArgument
 from headrace.protocol.cells import ARRAY, TENSOR, VARIES, Cells, Form
+from headrace.protocol.windows import Window
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Narrowed:
                 self._cut |= self._per_token
 
     @property
-    def windows(self) -> Any:
+    def windows(self) -> list[list[Window] | None] | None:
         """None if every byte is wanted, since only such a read can map the store's pages."""
         if not self._cut:
             return None
