@@ -62,7 +62,6 @@ class Backlog:
         self.replaced = RowSet()  # they never will, since emitted rows stand in for them
         self.newly_replaced = RowSet()  # those, or their groups, have changed
         self.marked = table.rows.copy()
-        self.changes = 0
         self.stirred: dict[Any, None] = {}  # followers that may have changed since their waiters last looked
         self.log: RowSet | None = None  # all the changed rows, while some waiter wants to know
         self.followers: dict[Follower, None] = {}
@@ -72,6 +71,10 @@ class Backlog:
         self.unrouted = RowSet()  # sorted, but their followers have yet to hear of it
         self.pace = Pace()
         self.wake: Callable[[], None] | None = None  # while it sleeps; see `Indexes.sleep`
+
+    @property
+    def follows_groups(self) -> bool:
+        return bool(self._by_group)
 
     @property
     def follows_other_tasks(self) -> bool:
@@ -123,7 +126,6 @@ class Backlog:
         if self.marked:
             rows, self.marked = self.marked, RowSet()
             if self._sort(rows) or self._by_group or self._sees_all:
-                self.changes += 1
                 if self._stateful:
                     self.unrouted |= rows
                 else:

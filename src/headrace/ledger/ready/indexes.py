@@ -9,7 +9,7 @@ from functools import partial
 from headrace.ledger.ready.backlog import Backlog
 from headrace.ledger.ready.index import Query, ReadyIndex, Rule
 from headrace.ledger.table.records import Task
-from headrace.ledger.table.rows import RowSet
+from headrace.ledger.table.rows import Rows, RowSet
 from headrace.ledger.table.table import Table
 from headrace.protocol.commands import Take
 
@@ -32,8 +32,8 @@ class Indexes:
         self._backlogs: dict[Task, dict[tuple[str, ...], Backlog]] = {}
         self._awake: dict[Backlog, None] = {}
         self._asleep: dict[tuple[str, ...], _Sleepers] = {}
-        self._nosy: list[Backlog] = []  # those that may follow other tasks' progress
-        table.changed = self._mark
+        self._nosy: list[Backlog] = []  # those that may follow groups, or other tasks' progress
+        table.changed, table.left_behind = self._mark, self._mark_left_behind
 
     def __iter__(self) -> Iterator[ReadyIndex]:
         return iter(self._all.values())
@@ -58,6 +58,12 @@ class Indexes:
         for backlog in self._nosy:
             if backlog.follows_other_tasks:
                 backlog.marked |= rows
+
+    def _mark_left_behind(self, rows: Rows) -> None:
+        """A backlog cannot find these by itself, since a row that has gone no longer tells its group."""
+        for backlog in self._nosy:
+            if backlog.follows_groups:
+                backlog.marked.update(rows)
 
     def sleep(self, backlog: Backlog, on_wake: Callable[[], None]) -> None:
         """For one that has no complete row. Until it may have, a change costs it nothing, however many tasks wait."""

@@ -33,6 +33,8 @@ class Table:
         self.listeners: list[Listener] = []
         # Told of rows that may have become ready or unready. With a task, only that task's progress has changed.
         self.changed: Callable[[RowSet, Task | None], None] = lambda rows, task: None
+        # Told of rows that are as they were, in groups that have lost others.
+        self.left_behind: Callable[[Rows], None] = lambda rows: None
 
         self.rows = RowSet()
         self.aside = RowSet()  # among `rows`, but given to no task
@@ -267,7 +269,9 @@ class Table:
             if task.held and task.held.intersect(gone):
                 self.unhold(task, rows)
         self._purge(gone)
-        self.changed(gone | RowSet(neighbours) if neighbours else gone, None)
+        self.changed(gone, None)
+        if neighbours:
+            self.left_behind(neighbours)
 
     def unpin(self, rows: RowSet) -> None:
         self.pins.decrement(rows)
