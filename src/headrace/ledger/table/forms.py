@@ -21,7 +21,6 @@ class Family:
     form: Form  # covers all that the field has had
     chunks: int = 0  # these two count only the live values
     nbytes: int = 0
-    widest: bool = False  # listed, and ragged on every axis, as most fields soon are
 
 
 class Forms:
@@ -37,9 +36,10 @@ class Forms:
         family = self.families.get(key)
         if family is None:
             family = self.families[key] = Family(form)
-        elif not family.widest and (wider := merge_forms(family.form, form)) != family.form:
+        known = family.form
+        may_widen = known.shape.count(VARIES) < len(known.shape) or (form.listed and not known.listed)
+        if may_widen and (wider := merge_forms(known, form)) != known:
             family.form, self._merged = wider, None
-            family.widest = wider.listed and wider.shape.count(VARIES) == len(wider.shape)
         return family
 
     def add(self, form: Form, nbytes: int) -> Family:
