@@ -36,7 +36,7 @@ def _repeat_trims(state: State, store: int) -> None:
         end = 0
         for offset, size in [*sorted(spans), (blob.size, 0)]:
             if offset > end:
-                state.blobs.discard_range(blob.id, store, end, offset - end)
+                state.blobs.discard_ranges(blob.id, store, [end, offset - end])
             end = max(end, offset + size)
 
 

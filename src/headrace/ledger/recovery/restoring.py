@@ -129,6 +129,7 @@ class _Builder:
                 field.shared, chunk.sharers = True, counts
             for start, stop in runs([at for at, count in enumerate(counts) if not count] if 0 in counts else ()):
                 field.release(chunk, start, stop - start)
+        self._state.blobs.sweep()
 
     def _chunk(self, source: saved.SavedChunk) -> Chunk:
         column, count = source.column, source.count

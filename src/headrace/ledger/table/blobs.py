@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from msgspec import Struct
 
 from headrace.protocol.cells import Write
@@ -27,6 +29,7 @@ class Blobs:
         self.stores: dict[int, StoreStatus] = {}
         self.garbage: dict[int, Discard] = {}  # by store; whoever runs the ledger takes it away
         self.relieved: set[int] = set()  # stores that may have more room than when the blocked puts last looked
+        self.dead: defaultdict[Blob, list[int]] = defaultdict(list)  # (offset, size) pairs, until the next `sweep`
         self._latest_homes: list[int] = []
 
     def add(self, write: Write) -> Blob:
@@ -44,14 +47,19 @@ class Blobs:
         if nbytes < 0:
             self.relieved.update(blob.homes)
 
-    def trim(self, blob: Blob, offset: int, nbytes: int) -> None:
-        if nbytes:
-            self.count(blob, -nbytes)
-            for home in blob.homes:
-                self.discard_range(blob.id, home, offset, nbytes)
+    def sweep(self) -> None:
+        """Call once all the fields have released their cells, so that a blob that goes whole is not trimmed first."""
+        for blob, ranges in self.dead.items():
+            if not blob.chunks:
+                self.free(blob)
+            elif ranges:
+                self.count(blob, -sum(ranges[1::2]))
+                for home in blob.homes:
+                    self.discard_ranges(blob.id, home, ranges)
+        self.dead.clear()
 
-    def discard_range(self, blob_id: int, store: int, offset: int, nbytes: int) -> None:
-        self._discard(store).ranges.setdefault(blob_id, []).extend((offset, nbytes))
+    def discard_ranges(self, blob_id: int, store: int, ranges: list[int]) -> None:
+        self._discard(store).ranges.setdefault(blob_id, []).extend(ranges)
 
     def free(self, blob: Blob) -> None:
         if self.by_id.pop(blob.id, None) is not None:

@@ -41,29 +41,27 @@ class Field:
         chunk.blob.chunks += 1
         self._blobs.count(chunk.blob, nbytes)
 
-    def put(self, rows: Rows, chunk: Chunk, repeat: int = 1) -> list[Cell]:
-        """Gives the chunk's cells to rows that have none. Returns the cells that no row got."""
+    def put(self, rows: Rows, chunk: Chunk, repeat: int = 1) -> None:
+        """Gives the chunk's cells to rows that have none, and releases those that are for NO_ROW."""
         self.add_chunk(chunk)
         if repeat > 1:
             self.shared, chunk.sharers = True, array("i", [repeat]) * chunk.count
-        position, unused = 0, []
+        position = 0
         for start, stop in runs(rows):
             if start < 0:
-                unused.append((chunk, position))
+                self.release(chunk, position, 1)
             else:
                 self.cells.set_run(start, stop, Placement(chunk, start - position if position else start, repeat))
                 self.ready.add_range(start, stop)
             position += stop - start
-        return unused
 
-    def append(self, rows: Rows, chunk: Chunk) -> list[Cell]:
+    def append(self, rows: Rows, chunk: Chunk) -> None:
         """As `put`, but a cell that is there already grows, and all stay open."""
         self.forms.cover(growing(chunk.form))
         self.add_chunk(chunk)
-        unused = []
         for position, row in enumerate(rows):
             if row < 0:
-                unused.append((chunk, position))
+                self.release(chunk, position, 1)
                 continue
             if self.cells.get(row) is None:
                 self.cells.set_run(row, row + 1, Placement(chunk, row - position))
@@ -71,7 +69,6 @@ class Field:
                 self.tails[row] = (*self.tails.get(row, ()), (chunk, position))
             self.ready.discard(row)
             self.open.add(row)
-        return unused
 
     def erase(self, rows: Rows) -> None:
         for start, stop, place in self.cells.runs(rows):
@@ -100,18 +97,15 @@ class Field:
             self.release(place.chunk, first, end - first)
 
     def release(self, chunk: Chunk, first: int, count: int) -> None:
-        """No row has these cells any more."""
+        """No row has these cells any more. `Blobs.sweep` must follow."""
         offset, nbytes = chunk.span(first, count)
         self.nbytes -= nbytes
         chunk.live -= count
         assert chunk.family is not None
-        self.forms.remove(chunk.family, nbytes, whole_chunk=not chunk.live)
+        self.forms.remove(chunk.family, nbytes, not chunk.live)
         if not chunk.live:
             chunk.blob.chunks -= 1
-        if chunk.blob.chunks:
-            self._blobs.trim(chunk.blob, offset, nbytes)
-        else:
-            self._blobs.free(chunk.blob)
+        self._blobs.dead[chunk.blob] += (offset, nbytes) if nbytes else ()
 
     def segments(self, row: int) -> list[Cell]:
         place = self.cells.get(row)

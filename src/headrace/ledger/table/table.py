@@ -177,16 +177,13 @@ class Table:
         written, columns = RowSet(rows), fact.write.columns
         self.note("appended" if fact.append else "wrote", rows, detail=", ".join([each.name for each in columns]))
         blob, overwrote = self.context.blobs.add(fact.write), False
-        unused = []
         for column in columns:
             field, chunk = self.field(column.name), make_chunk(column, len(fact.rows), blob, fact.version)
             if not fact.append and field.has_any(written):
                 field.erase(rows)
                 overwrote = True
-            unused.append((field, (field.append if fact.append else field.put)(fact.rows, chunk)))
-        for field, cells in unused:  # only now, or the blob might be freed before its later columns were in
-            for chunk, position in cells:
-                field.release(chunk, position, 1)
+            (field.append if fact.append else field.put)(fact.rows, chunk)
+        self.context.blobs.sweep()
         if overwrote:
             self._restamp(rows)
         elif fact.version is not None:
@@ -214,6 +211,7 @@ class Table:
     def erase(self, fact: facts.Erased) -> None:
         for name in self.fields.keys() & fact.fields:
             self.fields[name].erase(fact.rows)
+        self.context.blobs.sweep()
         self._restamp(fact.rows)
         self.changed(RowSet(fact.rows), None)
 
@@ -287,6 +285,7 @@ class Table:
         for field in self.fields.values():
             if field.has_any(gone):
                 field.erase(rows)
+        self.context.blobs.sweep()
         for each in (self.removed, self.deleted, self.emitted, *self.replaced.values()):
             each -= gone
         for row in rows if self.keys else ():
