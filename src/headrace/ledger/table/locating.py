@@ -35,7 +35,8 @@ def locate(fields: Mapping[str, Field], rows: Rows, names: Sequence[str], partia
 
 
 def _locate_runs(field: Field, rows: Rows, form: Form, homes: _Homes) -> tuple[Cells, list[int]]:
-    found, spans = Cells(field.name, form, []), list[int]()
+    found = Cells(field.name, form, [])
+    spans: list[int] = []
     places = field.cells.runs(rows)
     if field.shared:
         cells = [(p.chunk, (row - p.base) // p.repeat) for start, stop, p in places if p for row in range(start, stop)]
@@ -43,20 +44,26 @@ def _locate_runs(field: Field, rows: Rows, form: Form, homes: _Homes) -> tuple[C
         stretches = _joined(cells)
     else:
         stretches = [(place.chunk, start - place.base, stop - start) for start, stop, place in places if place]
-    all_vary = form.shape.count(VARIES) == len(form.shape)
+    sizes, dims, varying = found.sizes, found.dims, form.shape.count(VARIES)
+    axes = slice(first := form.length_axis, first + varying)
+    adjacent, last_blob = form.shape[axes].count(VARIES) == varying, None
     for chunk, position, count in stretches:
-        nbytes = _add_span(spans, homes, chunk, position, count)
-        if count == 1 and all_vary and not chunk.dims:  # as for every cell of rows that were put one by one
-            found.sizes.append(nbytes)
-            found.dims += chunk.form.shape
+        blob = chunk.blob
+        # Rows that were put one by one have a chunk for each cell, and a blob each, so there is nothing to cut or join.
+        if chunk.count == 1 and blob is not last_blob and (nbytes := chunk.size) and adjacent and not chunk.dims:
+            homes[blob.id], last_blob = blob.homes, blob
+            spans += (blob.id, chunk.start, nbytes)
+            sizes.append(nbytes)
+            dims += chunk.form.shape[axes]
             continue
-        found.sizes += chunk.sizes(position, count)
+        if nbytes := _add_span(spans, homes, chunk, position, count):
+            last_blob = blob
+        sizes += chunk.sizes(position, count) if count > 1 else (nbytes,)
         if chunk.form.shape != form.shape:
             for each in range(position, position + count):
-                found.dims += _varying(chunk.shape(each), form)
+                dims += _varying(chunk.shape(each), form)
         elif chunk.dims:
-            varying = len(chunk.dims) // chunk.count
-            found.dims += chunk.dims[position * varying : (position + count) * varying]
+            dims += chunk.dims[position * varying : (position + count) * varying]
     return _locate_each(field, rows, form, homes) if _may_hide_dtypes(field, spans) else (found, spans)
 
 

@@ -86,7 +86,12 @@ class RunMap(Generic[T]):
                 starts, values = page_of(start >> _PAGE_BITS, _EMPTY_PAGE)
                 at = bisect_right(starts, start)
                 end = starts[at] if at < len(starts) else (start | _PAGE_END) + 1
-                found.append((start, end if end < stop else stop, values[at - 1]))
+                if end >= stop:
+                    found.append((start, stop, values[at - 1]))
+                    break
+                end = min(stop, (start | _PAGE_END) + 1)
+                edges = starts[at : bisect_left(starts, end, at)]
+                found += zip([start, *edges], [*edges, end], values[at - 1 : at + len(edges)])
                 start = end
         return found
 

@@ -81,10 +81,10 @@ class TagColumn:
         self.nbytes += block.nbytes(start, stop)
 
     def erase(self, rows: Rows) -> None:
-        for start, stop, block in self.blocks.runs(rows) if self.blocks else ():
-            if block is not None:
-                self.blocks.set_run(start, stop, None)
-                self.nbytes -= block.nbytes(start, stop)
+        found = self.blocks.runs(rows) if self.blocks else ()
+        if sizes := [block.nbytes(start, stop) for start, stop, block in found if block]:
+            self.blocks.set(rows, None)
+            self.nbytes -= sum(sizes)
 
     def encoded(self, rows: Rows) -> Any:
         """For a reply's list of the rows' tags."""
