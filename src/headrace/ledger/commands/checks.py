@@ -73,19 +73,23 @@ def _check_column(column: Column, count: int) -> int:
     name, form, sizes = column.name, column.form, column.sizes
     if not 0 < len(name) <= limits.MAX_NAME_CHARS:
         raise InvalidArgument(f"a field's name must have 1 to {limits.MAX_NAME_CHARS} characters, not {len(name)}")
-    if not isinstance(sizes, int) and len(sizes) != count:
+    if isinstance(sizes, int):
+        smallest, nbytes = sizes, sizes * count
+    elif len(sizes) == count:
+        smallest, nbytes = min(sizes) if sizes else 0, sum(sizes)
+    else:
         raise InvalidArgument(f"field `{name}` has {len(sizes)} values for {count} rows")
-    shape = form.shape
+    shape, dims = form.shape, column.dims
     sound = (
         form.kind not in (MIXED, NO_VALUES.kind)
         and (not shape or (len(shape) <= MAX_RANK and min(shape) >= VARIES))
-        and len(column.dims) == count * shape.count(VARIES)
-        and (not column.dims or 0 <= min(column.dims) <= max(column.dims) < 2**63)
-        and (sizes if isinstance(sizes, int) else min(sizes, default=0)) >= 0
+        and len(dims) == count * shape.count(VARIES)
+        and (not dims or 0 <= min(dims) <= max(dims) < 2**63)
+        and smallest >= 0
     )
     if not sound:
         raise InvalidArgument(f"the description of field `{name}` does not fit {count} rows")
-    return sizes * count if isinstance(sizes, int) else sum(sizes)
+    return nbytes
 
 
 def check_append(partition: Partition, write: Write) -> None:

@@ -94,7 +94,8 @@ def describe(state: State, command: commands.Describe) -> Table:
 
 def updated(partition: Partition, command: commands.Update) -> Updated:
     wanted = RowSet(rows := find_rows(partition, command.rows, missing_ok=True))
-    ready = [name for name, field in partition.fields.items() if wanted <= field.ready] if rows else []
+    lacking = wanted.difference_cardinality  # `<=` would walk through each field's rows
+    ready = [name for name, field in partition.fields.items() if not lacking(field.ready)] if rows else []
     return Updated(partition.tags.encoded(rows), ready)
 
 
