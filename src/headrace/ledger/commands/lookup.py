@@ -47,6 +47,10 @@ def resolve(partition: Partition, refs: Refs, among: RowSet | None = None) -> li
 
 
 def find_rows(partition: Partition, refs: Refs, missing_ok: bool = False, among: RowSet | None = None) -> Rows:
+    if refs and isinstance(first := refs[0], int) and 0 <= first < partition.context.next_row:
+        span = range(first, first + len(refs))  # as the rows of one put are, which then need no look at each
+        if refs[-1] == span[-1] and (among or partition.rows).contains_range(first, span.stop) and refs == list(span):
+            return span
     rows = resolve(partition, refs, among)
     if NO_ROW in rows:
         if not missing_ok:
