@@ -158,7 +158,7 @@ class Requests:
         take.writes, take.poll = self.maybe(_WRITES[take.task], 0.2, ()), self.chance(0.15)
         take.read = self.maybe(self.rng.choice(["shapes", "nothing"]), None, "values")
         take.instance = self.maybe(worker.instances.get(take.partition), 0.2)
-        take.outlasts_clear, take.alone = self.chance(), self.chance()
+        take.outlasts_clear, take.alone, take.plan_only = self.chance(), self.chance(), self.chance()
         return take
 
     def take(self, worker, name):
@@ -313,6 +313,7 @@ class Requests:
         return self.rng.choice(
             [
                 do.Get(partition=name, rows=refs, fields=self.maybe(("prompt", "score"), 0.3), common=half()),
+                do.Get(partition=name, rows=refs, plan_only=True),
                 do.Segments(partition=name, rows=refs, field="response"),
                 do.Describe(partition=name, rows=self.maybe(refs, 0.5), missing_ok=half(), shapes=half()),
                 do.List(partition=self.maybe(name, 0.7), where=where, keyed_only=half()),
