@@ -19,7 +19,7 @@ from tests.support import eventually
 HALFWAY = """
     import socket, sys
     import headrace
-    from headrace.client import memory
+    from headrace.client import copying
     from tests.faults.support import rows
 
     def stop(*_):
@@ -37,7 +37,7 @@ HALFWAY = """
         return stop() if sum(map(len, views)) > 2**20 else recvmsg_into(sock, views)
 
     sendmsg, recvmsg_into = socket.socket.sendmsg, socket.socket.recvmsg_into
-    socket.socket.sendmsg, socket.socket.recvmsg_into, memory.copy = send_half, receive_half, stop
+    socket.socket.sendmsg, socket.socket.recvmsg_into, copying.copy = send_half, receive_half, stop
     address, transport, action = sys.argv[1:]
     train = headrace.connect(address, transport=transport).partition("train")
     if action == "put":

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from headrace import columns as codec
-from headrace.client import memory
+from headrace.client import cloning, memory
 from headrace.client.drivers import Offload, Operation, importing
-from headrace.client.gathering import Windows, accept, gather
+from headrace.client.gathering import ResultForm, Windows, accept, gather
 from headrace.client.memory import Buffer
 from headrace.client.session import Session, Ticket, expect
+from headrace.columns.objects import OBJECT
 from headrace.errors import StaleHandle
 from headrace.protocol import commands
 from headrace.protocol.cells import TENSOR, Cells
@@ -97,12 +98,21 @@ def _request(
         plan = reply.plan if isinstance(reply, Granted) else reply
         if isinstance(plan, Plan) and plan.delivery is not None:
             sizes = [sum(field.sizes) for field in plan.fields]
-            buffers = yield from accept(session, link, channel, plan.delivery, sizes, reading.zero_copy)
+            buffers = yield from accept(session, link, channel, plan.delivery, sizes, _form(plan, reading))
     except BaseException:
         channel.close()
         raise
     link.release(channel)
     return reply, buffers
+
+
+def _form(plan: Plan, reading: Reading) -> ResultForm:
+    objects = [
+        at
+        for at, cells in enumerate(plan.fields)
+        if cells.form.kind == OBJECT and cells.picks is None and max(cells.sizes, default=0) >= cloning.FROM_BYTES
+    ]
+    return ResultForm(reading.zero_copy, objects)
 
 
 def _finish(
@@ -111,7 +121,7 @@ def _finish(
     narrowed = reading.narrow and reading.narrow(plan.fields)
     if buffers is None:
         windows = None if narrowed is None else narrowed.windows
-        buffers = yield from gather(session, ticket, plan.spans, plan.homes, reading.zero_copy, windows)
+        buffers = yield from gather(session, ticket, plan.spans, plan.homes, _form(plan, reading), windows)
     if not reading.options.numpy and any(cells.form.kind == TENSOR for cells in plan.fields):
         yield from importing("torch")
     decode = partial(

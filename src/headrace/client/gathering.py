@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.client import memory, pins
+from headrace.client import cloning, copying, memory, pins
 from headrace.client.channel import Broken, Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
@@ -17,7 +19,7 @@ from headrace.client.session import Session, Ticket, expect
 from headrace.client.windows import on_blobs
 from headrace.errors import CorruptData
 from headrace.protocol import repeats, storage
-from headrace.protocol.framing import triples
+from headrace.protocol.framing import pairs, triples
 from headrace.protocol.replies import Delivery, Gone
 from headrace.protocol.windows import Window
 from headrace.settings import KIB
@@ -27,6 +29,14 @@ from headrace.store.strided import copy_window
 ZERO_COPY_BYTES = 64 * KIB  # a smaller field is copied sooner than mapped
 
 Windows = Sequence[Sequence[Window] | None]  # for each field, the parts that are wanted; None for all of it
+
+
+class ResultForm(NamedTuple):
+    zero_copy: bool = False
+    objects: Sequence[int] = ()  # the fields whose buffer may be `Joined`
+
+
+_PLAIN = ResultForm()
 
 
 @dataclass
@@ -47,9 +57,9 @@ class _Order:
             self.targets.append(target)
 
     def copy_from(self, arena: memoryview, extents: list[list[int]]) -> None:
-        memory.copy(self.targets, memory.views(arena, extents[0]))
+        copying.copy(self.targets, copying.views(arena, extents[0]))
         for (_, window), target, each in zip(self.strided, self.strided_targets, extents[1:]):
-            copy_window(target, window, memory.views(arena, each))
+            copy_window(target, window, list(copying.views(arena, each)))
 
 
 def gather(
@@ -57,16 +67,16 @@ def gather(
     ticket: Ticket,
     spans: list[list[int]],
     homes: dict[int, list[int]],
-    zero_copy: bool = False,
+    form: ResultForm = _PLAIN,
     windows: Windows | None = None,
-) -> Operation[list[Buffer]]:
+) -> Operation[list[Any]]:
     """One buffer for each list of (blob, offset, size) triples."""
     if not homes:
         return memory.allocate([0] * len(spans))
     sources = yield from choose_sources(session, ticket, homes)
     try:
         if windows is None and len(set(sources.values())) == 1:
-            return (yield from _read_whole(session, ticket, next(iter(sources.values())), spans, zero_copy))
+            return (yield from _read_whole(session, ticket, next(iter(sources.values())), spans, form))
         return (yield from _read_parts(session, ticket, sources, spans, windows or [None] * len(spans)))
     except CorruptData as error:
         if ticket.failures + 1 >= max(map(len, homes.values())):
@@ -93,13 +103,13 @@ def _source(session: Session, stores: list[int], own: int, failures: int) -> int
 
 
 def _read_whole(
-    session: Session, ticket: Ticket, store: int, spans: list[list[int]], zero_copy: bool
-) -> Operation[list[Buffer]]:
+    session: Session, ticket: Ticket, store: int, spans: list[list[int]], form: ResultForm
+) -> Operation[list[Any]]:
     link = session.link(store)
     channel = yield from link.acquire()
     try:
         delivery = yield from _ask(session, ticket, channel, storage.Read(spans=spans))
-        buffers = yield from accept(session, link, channel, delivery, [sum(each[2::3]) for each in spans], zero_copy)
+        buffers = yield from accept(session, link, channel, delivery, [sum(each[2::3]) for each in spans], form)
     except BaseException:
         channel.close()
         raise
@@ -155,28 +165,43 @@ def _ask(session: Session, ticket: Ticket, channel: Channel, read: storage.Read)
 
 
 def accept(
-    session: Session, link: Link, channel: Channel, delivery: Delivery, sizes: list[int], zero_copy: bool
-) -> Operation[list[Buffer]]:
+    session: Session, link: Link, channel: Channel, delivery: Delivery, sizes: list[int], form: ResultForm
+) -> Operation[list[Any]]:
     """Takes a delivery into new buffers of these sizes."""
-    if zero_copy and delivery.extents is not None:
-        return (yield from _map(session, link, channel, delivery))
-    buffers = memory.allocate(sizes)
-    targets = [buffer.data for buffer in buffers]
     if delivery.extents is None:
-        yield from _receive(channel, delivery, targets)
-        return buffers
-    arena = channel.arena.mapping.view
-    yield Offload(partial(memory.copy, targets, [v for each in delivery.extents for v in memory.views(arena, each)]))
+        landing = cloning.Landing(sizes, form.objects, delivery.repeats)
+        yield from _receive(channel, delivery, landing.views(), landing.cloned)
+        return landing.results()
+    if form.zero_copy:
+        return (yield from _map(session, link, channel, delivery))
+    results = yield Offload(partial(_copy_out, channel.arena.mapping.view, delivery.extents, sizes, form.objects))
     _unpin(channel, delivery)
-    return buffers
+    return results  # type: ignore[no-any-return]
 
 
-def _receive(channel: Channel, delivery: Delivery, targets: list[memoryview]) -> Operation[None]:
+def _copy_out(arena: memoryview, extents: list[list[int]], sizes: list[int], objects: Sequence[int]) -> list[Any]:
+    found, starts = list[int](), list(accumulate(sizes, initial=0))
+    for at in objects:
+        spans = [number for extent in pairs(extents[at]) for number in (0, *extent)]
+        for place, earlier, size in triples(repeats.leave_out([spans], [0])[1]):
+            found += (starts[at] + place, starts[at] + earlier, size)
+    landing = cloning.Landing(sizes, objects, found)
+    targets, sources = landing.views(), copying.views(arena, list(chain.from_iterable(extents)))
+    if cloned := landing.cloned:
+        copying.copy(*(repeats.split(list(each), cloned, set(cloned[::3]))[0] for each in (targets, sources)))
+    else:
+        copying.copy(targets, sources)
+    return landing.results()
+
+
+def _receive(
+    channel: Channel, delivery: Delivery, targets: list[memoryview], cloned: Sequence[int] = ()
+) -> Operation[None]:
     if not delivery.repeats:
         return (yield from channel.receive_payload(targets))
-    received, repeated, originals = repeats.split(targets, delivery.repeats)
+    received, repeated, originals = repeats.split(targets, delivery.repeats, set(cloned[::3]))
     yield from channel.receive_payload(received)
-    yield Offload(partial(memory.copy, repeated, originals))
+    yield Offload(partial(copying.copy, repeated, originals))
 
 
 def _unpin(channel: Channel, delivery: Delivery) -> None:
@@ -196,11 +221,11 @@ def _map(session: Session, link: Link, channel: Channel, delivery: Delivery) -> 
         else:
             buffers += memory.allocate([sum(extents[1::2])])
             targets.append(buffers[-1].data)
-            sources += memory.views(channel.arena.mapping.view, extents)
+            sources += copying.views(channel.arena.mapping.view, extents)
     if sum(map(len, targets)) > memory.OFFLOAD_BYTES:
-        yield Offload(partial(memory.copy, targets, sources))
+        yield Offload(partial(copying.copy, targets, sources))
     else:
-        memory.copy(targets, sources)
+        copying.copy(targets, sources)
     if not mappings:
         _unpin(channel, delivery)
         return buffers

@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from headrace import columns as codec
-from headrace.client import memory
+from headrace.client import copying
 from headrace.client.channel import Channel, Missed
 from headrace.client.drivers import Offload, Operation, Together
 from headrace.client.link import Link
@@ -136,7 +136,7 @@ class Staging:
 def _fill(arena: Any, reserved: Reserved, parts: list[memoryview]) -> None:
     for start, size in pairs(reserved.fresh):
         arena.mapping.prepare(start, size)
-    memory.copy(memory.views(arena.mapping.view, reserved.extents), parts)
+    copying.copy(copying.views(arena.mapping.view, reserved.extents), parts)
 
 
 def send(

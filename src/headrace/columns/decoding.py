@@ -18,7 +18,7 @@ from headrace.protocol.cells import ARRAY, MIXED, TENSOR, VARIES, Cells, Form
 
 
 def decode(fields: Sequence[Cells], buffers: Sequence[Array], options: ReadOptions) -> dict[str, Any]:
-    """One column for each field. The results take over the buffers."""
+    """One column for each field. The results take over the buffers; that of a field of objects may be `Joined`."""
     values: dict[str, Any] = {}
     shared_offsets: dict[Any, Any] = {}
     for cells, buffer in zip(fields, buffers):

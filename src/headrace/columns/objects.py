@@ -39,6 +39,7 @@ import numpy as np
 
 from headrace.columns import elements
 from headrace.columns.elements import Array
+from headrace.columns.joined import Joined
 from headrace.columns.options import ReadOptions
 from headrace.errors import InvalidType, PickleRefused
 
@@ -174,7 +175,7 @@ def dump_rows(values: Sequence[Any]) -> tuple[list[int], list[memoryview]]:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, body: memoryview, raw: Array, options: ReadOptions) -> None:
+    def __init__(self, body: memoryview, raw: Array | Joined, options: ReadOptions) -> None:
         super().__init__(io.BytesIO(body))
         self._raw = raw
         self._options = options
@@ -218,40 +219,44 @@ class _Unpickler(pickle.Unpickler):
 
     def _array(self, dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> Array:
         raw = self._raw[offset : offset + math.prod(shape) * dtype.itemsize]
-        return elements.from_bytes(raw, dtype).reshape(shape)
+        return elements.from_bytes(np.asarray(raw), dtype).reshape(shape)
 
 
-def load(cell: Array, options: ReadOptions) -> Any:
+def load(cell: Array | Joined, options: ReadOptions) -> Any:
     """The value in one cell. Its tensors and arrays are views of the cell."""
-    view = cell.data
-    if not view:
+    header = np.asarray(cell[: _HEADER.size]).data
+    if not header:
         return None
     try:
-        if view[0] == _PICKLE_MARK:
-            return _Unpickler(view, cell[:0], options).load()
-        mark, length = _HEADER.unpack_from(view)
+        if header[0] == _PICKLE_MARK:
+            return _Unpickler(np.asarray(cell).data, cell[:0], options).load()
+        mark, length = _HEADER.unpack_from(header)
         if mark != _RAW_MARK:
             raise pickle.UnpicklingError("it is in a format that this version of Headrace does not know")
         end = _HEADER.size + length
-        return _Unpickler(view[_HEADER.size : end], cell[end + -end % _ALIGN_BYTES :], options).load()
+        body = np.asarray(cell[_HEADER.size : end]).data
+        return _Unpickler(body, cell[end + -end % _ALIGN_BYTES :], options).load()
     except (PickleRefused, MemoryError):
         raise
     except Exception as error:  # most often, the reader cannot import the value's class
         raise InvalidType(f"cannot rebuild the value: {type(error).__name__}: {error}") from error
 
 
-def load_row(row: int, cell: Array, options: ReadOptions) -> Any:
+def load_row(row: int, cell: Array | Joined, options: ReadOptions) -> Any:
     try:
         return load(cell, options)
     except (InvalidType, PickleRefused) as error:
         raise type(error)(f"row {row}: {error}") from error.__cause__
 
 
-def load_rows(sizes: Sequence[int], buffer: Array, options: ReadOptions) -> list[Any]:
-    view, trusting = buffer.data, options.allow_pickle
+def load_rows(sizes: Sequence[int], buffer: Array | Joined, options: ReadOptions) -> list[Any]:
+    cells = enumerate(pairwise(accumulate(sizes, initial=0)))
+    if isinstance(buffer, Joined) or not options.allow_pickle:
+        return [load_row(row, buffer[start:end], options) for row, (start, end) in cells]
+    view = buffer.data
     return [
         pickle.loads(view[start:end])
-        if trusting and start < end and view[start] == _PICKLE_MARK
+        if start < end and view[start] == _PICKLE_MARK
         else load_row(row, buffer[start:end], options)
-        for row, (start, end) in enumerate(pairwise(accumulate(sizes, initial=0)))
+        for row, (start, end) in cells
     ]

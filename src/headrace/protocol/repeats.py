@@ -26,7 +26,11 @@ def leave_out(spans: Iterable[Sequence[int]], shared: Container[int]) -> tuple[l
             start, stop, earlier = runs[at] if at < len(runs) else (end, end, 0)
             if start <= offset:
                 count = min(end, stop) - offset
-                repeats += (place, earlier + offset - start, count)
+                earlier += offset - start
+                if repeats and (repeats[-3] + repeats[-1], repeats[-2] + repeats[-1]) == (place, earlier):
+                    repeats[-1] += count
+                else:
+                    repeats += (place, earlier, count)
             else:
                 count = min(end, start) - offset
                 runs.insert(at, (offset, offset + count, place))
@@ -35,8 +39,13 @@ def leave_out(spans: Iterable[Sequence[int]], shared: Container[int]) -> tuple[l
     return rest, repeats
 
 
-def split(views: list[memoryview], repeats: list[int]) -> tuple[list[memoryview], list[memoryview], list[memoryview]]:
-    """The parts of `views` that the payload fills; then those that are repeats, and what to copy into them."""
+def split(
+    views: list[memoryview], repeats: list[int], skipped: Container[int] = ()
+) -> tuple[list[memoryview], list[memoryview], list[memoryview]]:
+    """The parts of `views` that the payload fills; then those that are repeats, and what to copy into them.
+
+    The repeats at the `skipped` places need no copy.
+    """
     starts = list(accumulate(map(len, views), initial=0))
 
     def cut(place: int, end: int) -> Iterable[memoryview]:
@@ -48,6 +57,8 @@ def split(views: list[memoryview], repeats: list[int]) -> tuple[list[memoryview]
     received, targets, sources, done = list[memoryview](), list[memoryview](), list[memoryview](), 0
     for place, earlier, size in triples(repeats):
         received += cut(done, place)
-        targets += cut(place, done := place + size)
-        sources += cut(earlier, earlier + size)
+        done = place + size
+        if place not in skipped:
+            targets += cut(place, done)
+            sources += cut(earlier, earlier + size)
     return [*received, *cut(done, starts[-1])], targets, sources

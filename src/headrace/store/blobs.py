@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 
 from headrace.errors import InvalidArgument
 from headrace.protocol.framing import pairs, triples
 from headrace.store.arena import ALIGNMENT, Arena
 from headrace.store.backend import Backend, Pieces
 from headrace.store.extents import round_up
-
-_START = itemgetter(0)
 
 
 @dataclass(eq=False, slots=True)
@@ -76,18 +73,22 @@ class Store:
     def extents(self, blob: Blob, offset: int, size: int, found: list[int] | None = None) -> list[int]:
         """Adds the (place, size) pairs of a range to `found`."""
         found, pieces = [] if found is None else found, blob.pieces
-        index = bisect_right(pieces, offset, key=_START) - 1 if len(pieces) > 1 else 0
+        index = bisect_left(pieces, (offset + 1,)) - 1
         while size:
             if not 0 <= index < len(pieces):
                 raise Missing
-            start, length, place = pieces[index]
-            if not start <= offset < start + length:
+            start, count, place = pieces[index]
+            if not 0 <= (skipped := offset - start) < count:
                 raise Missing
-            count, place = min(size, start + length - offset), place + offset - start
+            place += skipped
+            if (count := count - skipped) > size:
+                count = size
             if found and found[-2] + found[-1] == place:
                 found[-1] += count
             else:
                 found += (place, count)
+            if count == size:
+                break
             offset, size, index = offset + count, size - count, index + 1
         return found
 
@@ -195,7 +196,7 @@ class Store:
 
 def _cut(pieces: list[tuple[int, int, int]], begin: int, end: int) -> Iterator[tuple[int, int]]:
     """Removes a range from the pieces, and yields the (place, size) pairs that it covered."""
-    index = max(bisect_right(pieces, begin, key=_START) - 1, 0)
+    index = max(bisect_left(pieces, (begin + 1,)) - 1, 0)
     while index < len(pieces) and pieces[index][0] < end:
         start, size, place = pieces[index]
         low, high = max(start, begin), min(start + size, end)

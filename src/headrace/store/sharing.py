@@ -6,10 +6,9 @@ bytes, never at another link.
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from operator import itemgetter
 
 import msgspec
 
@@ -25,7 +24,6 @@ from headrace.store.matching import Link, Matcher
 # Less than both of these is not worth the pieces that every read would then have to collect.
 WORTHWHILE_BYTES, WORTHWHILE_SHARE = 64 * KIB, 1 / 4
 _LOST = 0  # the source of a link whose bytes a restart did not find
-_OFFSET = itemgetter(0)
 _decode_notes = msgspec.msgpack.Decoder(tuple[list[int], list[Link]]).decode
 
 
@@ -71,16 +69,20 @@ class Sharing:
         for blob, offset, size in triples(spans):
             end = offset + size
             if links := self._links.get(blob):
-                first = max(bisect_right(links, offset, key=_OFFSET) - 1, 0)
-                for start, length, source, at in links[first : bisect_left(links, end, key=_OFFSET)]:
+                index = bisect_left(links, (offset + 1,)) or 1
+                while index <= len(links) and offset < end:
+                    start, length, source, at = links[index - 1]
+                    if start >= end:
+                        break
                     if start > offset:
                         found += (blob, offset, start - offset)
                         offset = start
-                    if (count := min(end, start + length) - offset) > 0:
+                    if (stop := start + length) > offset:
                         if source == _LOST:
                             raise CorruptData(self._damage[blob])
-                        found += (source, at + offset - start, count)
-                        offset += count
+                        found += (source, at + offset - start, (stop if stop < end else end) - offset)
+                        offset = stop
+                    index += 1
             if offset < end:
                 found += (blob, offset, end - offset)
         return found
@@ -96,7 +98,7 @@ class Sharing:
     def trim(self, blob: int, ranges: Sequence[int]) -> None:
         if links := self._links.get(blob):
             for offset, size in pairs(ranges):
-                first, last = bisect_left(links, offset, key=_OFFSET), bisect_left(links, offset + size, key=_OFFSET)
+                first, last = bisect_left(links, (offset,)), bisect_left(links, (offset + size,))
                 if first < last and links[last - 1].offset + links[last - 1].size > offset + size:
                     last -= 1
                 ended, links[first:last] = links[first:last], []
