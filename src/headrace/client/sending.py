@@ -51,16 +51,17 @@ def encode(columns: Any, any_dtype: bool = False) -> Values | None:
         raise
     if encoded is None or not encoded.columns:
         return None
-    parts, buffers, end = list[memoryview](), list[tuple[int, int]](), 0
+    parts, end = [], 0
+    buffers: list[tuple[int, int]] = []
     for column, own in zip(encoded.columns, encoded.parts):
-        size = sum(map(len, own))
+        size = len(own[0]) if len(own) == 1 else sum(map(len, own))
         # Aligned for a zero-copy read, where that is worth the padding.
         if size >= 64 * KIB and (gap := -end % PAGE):
             parts.append(_ZEROS[:gap])
             end += gap
         column.start = end
         if size >= SHARED_FROM_BYTES:
-            buffers += _buffers(column, own, encoded.count)
+            buffers += [(end, size)] if encoded.count == len(own) == 1 else _buffers(column, own, encoded.count)
         parts += own
         end += size
     # A store spends about a microsecond on each, which must stay small beside the copy.

@@ -81,6 +81,16 @@ def is_raw(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
 
 
+def plain_view(tensor: torch.Tensor) -> Array | None:
+    """The quick way for most tensors: those that numpy can view as they are. None for any other."""
+    if tensor.is_cpu and tensor_dtype_name(tensor.dtype) in _SHARED:
+        try:
+            return tensor.numpy()
+        except (RuntimeError, TypeError):  # it needs a gradient, or is sparse, nested or conjugated
+            pass
+    return None
+
+
 def from_tensor(tensor: torch.Tensor) -> Array:
     """The elements in their carrier, contiguous and in host memory: a view where they already are."""
     name = tensor_dtype_name(tensor.dtype)

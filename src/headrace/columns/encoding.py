@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,23 +23,20 @@ class Encoded:
     parts: list[list[memoryview]]  # for each column, its cells back to back; often views of the caller's memory
 
 
-class _Packed(NamedTuple):
-    rows: int
-    form: Form
-    sizes: int | list[int]
-    dims: list[int]
-    parts: list[memoryview]
+_Packed = tuple[int, Form, int | list[int], list[int], list[memoryview]]  # rows, form, sizes, dims and parts
 
 
 def encode(columns: Mapping[str, Any], any_dtype: bool = False) -> Encoded:
     """With `any_dtype`, the tensors or arrays of a list may differ in dtype, and each keeps its own."""
     if type(columns) is not dict:
         columns = _as_mapping(columns)
-    encoded = Encoded(0, [], [])
-    for given, column in columns.items():
-        name = checked_name(given, "field")
+    encoded, tensor_type = Encoded(0, [], []), getattr(sys.modules.get("torch"), "Tensor", None)
+    for name, column in columns.items():
+        if type(name) is not str or not name.isascii():
+            name = checked_name(name, "field")
         try:
-            count, form, sizes, dims, parts = _pack(column, name, any_dtype)
+            plain = _pack_plain(column, tensor_type)
+            count, form, sizes, dims, parts = plain or _pack(column, name, any_dtype)
         except InvalidArgument as error:
             raise type(error)(f"field {name!r}: {error}") from error.__cause__
         if encoded.columns and count != encoded.count:
@@ -79,6 +76,22 @@ def _as_mapping(columns: object) -> Mapping[str, Any]:
     return columns
 
 
+def _pack_plain(column: Any, tensor_type: Any) -> _Packed | None:
+    """A short path for a dense tensor, or a list of one. Trainers put single rows with a dozen of these."""
+    listed = type(column) is list and len(column) == 1
+    tensor = column[0] if listed else column
+    if type(tensor) is not tensor_type or (array := elements.plain_view(tensor)) is None:
+        return None
+    data, shape = array.data, array.shape
+    if not (shape and data.nbytes and data.c_contiguous):
+        return None
+    rows, form = (
+        1 if listed else shape[0],
+        Form(TENSOR, elements.SHARED_NAMES[array.dtype], shape[not listed :], listed),
+    )
+    return rows, form, data.nbytes // rows, [], [data.cast("B")]
+
+
 def _pack(column: Any, name: str, any_dtype: bool) -> _Packed:
     if type(column) is list:
         return _pack_list(column, any_dtype)
@@ -87,7 +100,7 @@ def _pack(column: Any, name: str, any_dtype: bool) -> _Packed:
     if isinstance(column, np.ndarray):
         return _pack_array(column, any_dtype)
     if "tensordict" in sys.modules:
-        from headrace.columns import tensordicts
+        import headrace.columns.tensordicts as tensordicts  # quicker than `from`, for each field of each put
 
         unwrapped = tensordicts.unwrap(column, name)
         if unwrapped is not column:
@@ -138,7 +151,7 @@ def _pack_dense(kind: str, dtype: str, array: Array) -> _Packed:
     _require_rows(array)
     shape = array.shape[1:]
     parts = [elements.to_bytes(array)] if array.size else []
-    return _Packed(len(array), Form(kind, dtype, shape), math.prod(shape) * array.itemsize, [], parts)
+    return len(array), Form(kind, dtype, shape), math.prod(shape) * array.itemsize, [], parts
 
 
 def _pack_jagged(jagged: Any) -> _Packed:
@@ -153,16 +166,12 @@ def _pack_jagged(jagged: Any) -> _Packed:
     if min(lengths, default=0) < 0 or sum(sizes) != sum(piece.nbytes for piece in pieces):
         raise InvalidArgument("the offsets of this jagged tensor do not fit its values")
     form = Form(TENSOR, elements.tensor_dtype_name(jagged.values.dtype), (*before, VARIES, *after), True)
-    return _Packed(len(lengths), form, sizes, lengths, [elements.to_bytes(piece) for piece in pieces if piece.size])
+    return len(lengths), form, sizes, lengths, [elements.to_bytes(piece) for piece in pieces if piece.size]
 
 
 def _pack_list(rows: list[Any], any_dtype: bool = False) -> _Packed:
     first = type(rows[0]) if rows else None
     is_tensor = first is getattr(sys.modules.get("torch"), "Tensor", ())
-    if is_tensor and len(rows) == 1 and elements.is_raw(rows[0]) and (array := elements.from_tensor(rows[0])).ndim:
-        # Trainers put one trajectory at a time, with a dozen fields, so this case is worth a short path.
-        form = Form(TENSOR, elements.tensor_dtype_name(rows[0].dtype), array.shape, True)
-        return _Packed(1, form, array.nbytes, [], [elements.to_bytes(array)] if array.size else [])
     if first is np.ndarray:
         if all(type(row) is first and row.dtype.kind in "biufc" and row.ndim for row in rows):
             names = [elements.array_dtype_name(row.dtype) or "" for row in rows]
@@ -195,13 +204,13 @@ def _pack_listed(kind: str, dtype: str, rows: list[Array]) -> _Packed:
     parts = [elements.to_bytes(row) for row in rows if row.size]
     shapes = [row.shape for row in rows]
     if shapes.count(shapes[0]) == len(rows):
-        return _Packed(len(rows), Form(kind, dtype, shapes[0], True), rows[0].nbytes, [], parts)
+        return len(rows), Form(kind, dtype, shapes[0], True), rows[0].nbytes, [], parts
     shape = tuple(sizes[0] if len(set(sizes)) == 1 else VARIES for sizes in zip(*shapes))
     axes = [axis for axis, size in enumerate(shape) if size == VARIES]
     dims = [sizes[axis] for sizes in shapes for axis in axes]
-    return _Packed(len(rows), Form(kind, dtype, shape, True), [row.nbytes for row in rows], dims, parts)
+    return len(rows), Form(kind, dtype, shape, True), [row.nbytes for row in rows], dims, parts
 
 
 def _pack_objects(rows: list[Any], kind: str) -> _Packed:
     sizes, parts = objects.dump_rows(rows)
-    return _Packed(len(rows), Form(kind), sizes, [], parts)
+    return len(rows), Form(kind), sizes, [], parts

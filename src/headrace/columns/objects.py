@@ -51,7 +51,8 @@ _PICKLE_MARK = 0x80
 _RAW_MARK = b"R"
 _HEADER = struct.Struct("<c7xQ")
 _ALIGN_BYTES = 16
-_BUILT_IN = frozenset({type(None), bool, int, float, str, bytes, list, tuple, dict, set, frozenset})
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_BUILT_IN = _SCALARS | {list, tuple, dict, set, frozenset}
 
 
 class _NotBuiltIn(Exception):
@@ -147,30 +148,35 @@ def dump_built_in(values: Sequence[Any]) -> tuple[list[int], bytes] | None:
     """The sizes and bytes of one cell for each value, or None unless all are made of built-in values alone."""
     file = io.BytesIO()
     pickler = _BuiltInPickler(file, _PROTOCOL)
-    ends = [0]
+    sizes: list[int] = []
+    end = 0
     try:
         for value in values:
+            if end:
+                pickler.memo = {}  # clear_memo would keep the table, and pay for the largest row on every later one
             pickler.dump(value)
-            pickler.memo = {}  # clear_memo would keep the table, and pay for the largest row on every later one
-            ends.append(file.tell())
+            sizes.append(file.tell() - end)
+            end += sizes[-1]
     except (_NotBuiltIn, RecursionError, pickle.PicklingError):
         return None
-    return [end - start for start, end in pairwise(ends)], file.getvalue()
+    return sizes, file.getvalue()
 
 
 def dump_rows(values: Sequence[Any]) -> tuple[list[int], list[memoryview]]:
     """The sizes and bytes of one cell for each value."""
+    if len(values) == 1 and type(values[0]) in _SCALARS:  # as in a put of one row, where a pickler costs the most
+        return [len(cell := pickle.dumps(values[0], _PROTOCOL))], [memoryview(cell)]
     if built_in := dump_built_in(values):
         return built_in[0], [memoryview(built_in[1])] if values else []
     sizes: list[int] = []
     parts: list[memoryview] = []
     for row, value in enumerate(values):
         try:
-            cell = dump(value)
+            own = dump(value)
         except InvalidType as error:
             raise InvalidType(f"row {row}: {error}") from error.__cause__
-        sizes.append(sum(map(len, cell)))
-        parts += cell
+        sizes.append(sum(map(len, own)))
+        parts += own
     return sizes, parts
 
 

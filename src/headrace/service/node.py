@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
 from headrace.service.reads import Reads
 from headrace.service.saving import Saver
-from headrace.service.turns import in_turns
+from headrace.service.sharer import Sharer
 from headrace.settings import INLINE_BYTES, format_bytes
 from headrace.store.blobs import Blob, Store
 from headrace.store.sharing import Sharing
@@ -43,6 +43,7 @@ class StoreNode:
         self._progress = asyncio.Event()
         self._threads = ThreadPoolExecutor(8)  # made now: importing it later would need a descriptor
         self._sharing = Sharing(store)
+        self.sharer = Sharer(self._sharing, self._changed)
         self._saver = Saver(store, self._sharing, self._threads)
         self.reads = Reads(store, self._sharing, self._threads, self._changed)
         self.on_usage: Callable[[StoreStatus], None] = lambda _: None
@@ -149,10 +150,10 @@ class StoreNode:
         why = ", none of which can spill while it is being written or read"
         given_up = time.monotonic() + (math.inf if command.patience is None else command.patience)
         try:
-            await self._saver.spill(self.store.capacity - command.nbytes)
+            await self._spill(self.store.capacity - command.nbytes)
             deadline = min(time.monotonic() + CROWDED_SECONDS, given_up)
             while await self._waited_for_others(connection, command.nbytes, deadline):
-                await self._saver.spill(self.store.capacity - command.nbytes)
+                await self._spill(self.store.capacity - command.nbytes)
         except Error as error:
             if command.new_rows and not self.has_room(command.nbytes, overdraw=False):
                 raise OutOfSpace(f"the store at {self._status.address} is full, and {error}") from None
@@ -209,13 +210,14 @@ class StoreNode:
         if not all(blob in self._owners for blob in claims):
             return Gone()
         blobs = [self.store.blobs[blob] for blob in claims]
+        for blob in blobs:
+            self._share(blob, claims[blob.id])
         if self._shared:
             return None
         if self._status.durable:
             if self._fsync or sum(blob.size for blob in blobs) > INLINE_BYTES:
                 return None
-            for _ in self._share(claims):
-                pass
+            self.sharer.finish_now(claims)
             if not self._saver.is_idle(needed := self._with_sources(blobs)) or any(
                 each.size > INLINE_BYTES for each in needed if not each.saved
             ):
@@ -225,10 +227,8 @@ class StoreNode:
             except Error as error:
                 self.discard(storage.Discard(blobs=list(claims)))
                 return Failed.of(error)
-        elif any(claims.values()):
-            self.spawn(self._share_in_turns(claims), _warn)  # the writer need not wait for this
-        for blob in claims:
-            del self._owners[blob]
+        for blob in blobs:
+            del self._owners[blob.id]
         self._claimed(blobs)
         return Done()
 
@@ -239,7 +239,7 @@ class StoreNode:
         for blob in claims:
             del self._owners[blob]
         try:
-            await self._share_in_turns(claims)
+            await self.sharer.finish(claims)
             await self._saver.save(self._with_sources(blobs))
         except Error as error:
             self.discard(storage.Discard(blobs=list(claims)))
@@ -253,7 +253,7 @@ class StoreNode:
             store.claim(blob)
         self._changed()
         if self._status.spills and store.arena.used > SPILL_FROM * store.capacity and not self._saver.spilling.locked():
-            self.spawn(self._saver.spill(int(SPILL_TO * store.capacity)), _warn)
+            self.spawn(self._spill(int(SPILL_TO * store.capacity)), lambda failed: log.warning("%s", failed.message))
 
     def discard(self, order: storage.Discard) -> None:
         for blob, ranges in order.ranges.items():
@@ -261,6 +261,7 @@ class StoreNode:
         for blob in order.blobs:
             if blob not in self._filling:
                 self._owners.pop(blob, None)
+                self.sharer.backlog.pop(blob, None)
                 self._sharing.free(blob)
         self._changed()
 
@@ -271,26 +272,24 @@ class StoreNode:
     async def make_room(self, nbytes: int) -> None:
         """As far as spilling can."""
         if self._status.spills:
-            await self._saver.spill(self.store.capacity - nbytes)
+            await self._spill(self.store.capacity - nbytes)
 
-    # Sharing
+    def _share(self, blob: Blob, buffers: list[int]) -> None:
+        if not self._shared:  # other stores read a shared backend directly, and could not follow a link
+            self.sharer.add(blob, buffers)
 
-    def _share(self, claims: dict[int, list[int]]) -> Iterator[None]:
-        # Other stores read a shared backend directly, and could not follow a link.
-        for blob, buffers in () if self._shared else claims.items():
-            if buffers and blob in self.store.blobs:
-                yield from self._sharing.share(self.store.blobs[blob], buffers)
-
-    async def _share_in_turns(self, claims: dict[int, list[int]]) -> None:
-        await in_turns(self._share(claims))
-        self._changed()
+    async def _spill(self, target: int) -> None:
+        if self.store.arena.used > target:
+            await self.sharer.finish()
+        await self._saver.spill(target)
 
     def _with_sources(self, blobs: list[Blob]) -> list[Blob]:
         """A blob is safe on disk only when those whose bytes it shares are too."""
         return list({source for blob in blobs for source in self._sharing.sources(blob.id)}.union(blobs))
 
     async def _filled(self, blob: Blob, buffers: list[int]) -> Reply:
-        await in_turns(self._share({blob.id: buffers}))
+        self._share(blob, buffers)
+        await self.sharer.finish([blob.id])
         self.store.allow_spill(blob)
         self._changed()
         return Done()
@@ -315,7 +314,3 @@ class StoreNode:
             self._writes, self._last_write = 0, now
         elif now - self._last_write > IDLE_SECONDS:
             self.store.arena.shrink_to(0)
-
-
-def _warn(failed: Failed) -> None:
-    log.warning("%s", failed.message)

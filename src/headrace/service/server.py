@@ -132,8 +132,17 @@ class Server(RequestRouter):
         if isinstance(command, commands.Calls):
             return self.answer(client, self._calls.read(command.after))
         if isinstance(command, (commands.Status, commands.ReserveSpace)):
+            if self.node is not None and self.node.sharer.backlog:
+                return self._spawn(self._run_after_sharing(self.node, client, command))
             self.registry.refresh_usage()
         return self._claim_and_run(client, command)
+
+    async def _run_after_sharing(self, node: StoreNode, client: ClientConnection, command: commands.Command) -> None:
+        """So that the store's figures cover every put that has been answered."""
+        await node.sharer.finish()
+        self.registry.refresh_usage()
+        if not client.connection.closed:
+            self._claim_and_run(client, command)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := self._loop.create_task(work))

@@ -111,20 +111,19 @@ class Store:
         return [view[place : place + size] for place, size in pairs(extents)]
 
     def copy(self, blob: Blob, offset: int, size: int) -> bytes:
-        return b"".join(self.views(self._in_memory(blob, offset, size)))
+        data = b""
+        while len(data) < size:
+            place, count = _in_memory(blob, offset + len(data))
+            data += self.arena.view[place : place + min(count, size - len(data))]
+        return data
 
     def equal(self, blob: Blob, offset: int, other: Blob, other_offset: int, size: int) -> bool:
-        for place, length in pairs(self._in_memory(blob, offset, size)):
-            for other_place, count in pairs(self._in_memory(other, other_offset, length)):
-                if not self.arena.equal(place, other_place, count):
-                    return False
-                place, other_offset = place + count, other_offset + count
+        while size:
+            (place, count), (other_place, other_count) = _in_memory(blob, offset), _in_memory(other, other_offset)
+            if not self.arena.equal(place, other_place, count := min(size, count, other_count)):
+                return False
+            offset, other_offset, size = offset + count, other_offset + count, size - count
         return True
-
-    def _in_memory(self, blob: Blob, offset: int, size: int) -> list[int]:
-        if not blob.resident:
-            raise Missing
-        return self.extents(blob, offset, size)
 
     def contents(self, blob: Blob) -> Pieces:
         """For the backend to write, while the blob is pinned."""
@@ -192,6 +191,15 @@ class Store:
             elif blob.trimmed:
                 self.backend.trim(blob.id, (piece[:2] for piece in blob.pieces))
         blob.trimmed = False
+
+
+def _in_memory(blob: Blob, offset: int) -> tuple[int, int]:
+    """The place of this byte, and how many lie there in one piece."""
+    if blob.resident and (index := bisect_left(blob.pieces, (offset + 1,))):
+        start, size, place = blob.pieces[index - 1]
+        if offset < start + size:
+            return place + offset - start, start + size - offset
+    raise Missing
 
 
 def _cut(pieces: list[tuple[int, int, int]], begin: int, end: int) -> Iterator[tuple[int, int]]:

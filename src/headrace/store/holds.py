@@ -28,7 +28,8 @@ class Holds:
 
     def unhold(self, start: int, size: int) -> list[int]:
         """Ends one earlier `hold` of the same range."""
-        starts, states, free = self._starts, self._states, list[int]()
+        free: list[int] = []
+        starts, states = self._starts, self._states
         first, last = self._split(start), self._split(start + size)
         for at in range(first, last):
             states[at] -= _HOLD
@@ -41,7 +42,8 @@ class Holds:
 
     def release(self, start: int, size: int) -> list[int]:
         """The owner has no more use for these bytes."""
-        starts, states, free = self._starts, self._states, list[int]()
+        free: list[int] = []
+        starts, states = self._starts, self._states
         first, last = self._split(start), self._split(start + size)
         for at in range(first, last):
             if not states[at]:

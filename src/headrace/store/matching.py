@@ -14,7 +14,7 @@ from headrace.settings import KIB, MIB
 from headrace.store.blobs import Blob, Missing, Store
 
 BLOCK = KIB
-COMPARE_BYTES = 4 * MIB  # between two yields
+COMPARE_BYTES = MIB  # between two yields
 
 
 class Link(NamedTuple):
@@ -34,7 +34,8 @@ class Matcher:
 
     def match(self, blob: Blob, offset: int, size: int) -> Generator[None, None, list[Link]]:
         """Returns where the buffer's start lies already, and remembers the rest. Raises if that has been trimmed."""
-        links, end, after = list[Link](), offset + size, (0, 0)
+        links: list[Link] = []
+        end, after = offset + size, (0, 0)
         while end - offset >= BLOCK:
             key = hash((after, self._store.copy(blob, offset, BLOCK)))
             run = self._runs.get(key)

@@ -51,8 +51,9 @@ class Sharing:
         for offset, size in pairs(buffers):
             with suppress(Missing):  # its row, or a source's, went meanwhile
                 links = yield from self._matcher.match(blob, offset, size)
-                if links and sum(link.size for link in links) >= min(WORTHWHILE_BYTES, WORTHWHILE_SHARE * size):
-                    self._link(blob, links)
+                same = links[-1].offset + links[-1].size - offset if links else 0
+                if same >= WORTHWHILE_BYTES or same >= WORTHWHILE_SHARE * size:
+                    self._link(blob, links, same)
             yield
 
     def is_gone(self, blob: Blob) -> bool:
@@ -121,17 +122,17 @@ class Sharing:
             self._matcher.forget(blob)
             self._store.free(blob)
 
-    def _link(self, blob: Blob, links: list[Link]) -> None:
+    def _link(self, blob: Blob, links: list[Link], size: int) -> None:
         store = self._store
         if self.is_gone(blob):
             raise Missing
-        store.extents(blob, links[0].offset, links[-1].offset + links[-1].size - links[0].offset)
+        store.extents(blob, links[0].offset, size)
         store.resolve([(link.source, link.at, link.size) for link in links])
         self._links.setdefault(blob.id, []).extend(links)
         for link in links:
             self._borrow(link)
             store.touch(link.source)
-        store.trim(blob.id, [links[0].offset, sum(link.size for link in links)])
+        store.trim(blob.id, [links[0].offset, size])
 
     def _borrow(self, link: Link) -> None:
         if link.source not in self._lent:
@@ -183,7 +184,8 @@ class Sharing:
 
 def _in_order(buffers: list[int], limit: int) -> list[int]:
     """They come from a client, and are only hints. So those that overlap, or lie outside the blob, are left out."""
-    sound, end = list[int](), 0
+    sound: list[int] = []
+    end = 0
     for offset, size in pairs(buffers):
         if end <= offset < offset + size <= limit:
             sound += (offset, size)
