@@ -35,6 +35,7 @@ bench-calls: $(STAMP) $(PEER)/.installed
 
 bench-more: $(STAMP)
 	$(BIN)/python -m benchmarks.stress zero_copy two_processes clients scattered beside_a_giant memory safety
+	$(BIN)/python -m benchmarks.saving image turns distinct slices
 	$(BIN)/python -m benchmarks.picking
 	$(BIN)/python -m benchmarks.pipelining
 

@@ -123,13 +123,19 @@ def numbered_rows(start, stop):
     return TensorDict({"x": torch.arange(start, stop).unsqueeze(1)}, batch_size=[stop - start])
 
 
+def renewed(batch):
+    """Changes it in place, so that stale pages fail the check, and the store has none of its values."""
+    for column in batch.values():
+        if isinstance(column, torch.Tensor):
+            flat(column)[::128] += 1
+    return batch
+
+
 def time_put_then_get(batch, put, get, clear, repeats=7):
     """Each of the three takes a partition's name. The first round, into fresh memory, is reported apart."""
     size, puts, gets = payload_bytes(batch), [], []
     for step in range(repeats + 1):
-        for column in batch.values():  # new contents every step, so that stale pages fail the check
-            if isinstance(column, torch.Tensor):
-                flat(column)[::256] += 1
+        renewed(batch)
         partition = f"step{step}"
         t0 = now()
         put(partition)

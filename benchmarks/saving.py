@@ -53,7 +53,9 @@ def distinct(rounds=40):
     rng, result = np.random.default_rng(0), {}
     shapes = {"bulk": (1, 4, 1024, 64 * 1024), "rows": (256, 6, 1, 16 * 1024), "images": (32, 1, 1, 5 * MIB)}
     for label, (puts, fields, rows, size) in shapes.items():
-        data = [{str(f): rng.integers(256, size=(rows, size), dtype=np.uint8) for f in range(fields)} for _ in range(puts)]
+        data = [
+            {str(f): rng.integers(256, size=(rows, size), dtype=np.uint8) for f in range(fields)} for _ in range(puts)
+        ]
         times = {sending.SHARED_FROM_BYTES: [], sys.maxsize: []}
         with headrace.connect() as client:
             partition = client.partition("p")

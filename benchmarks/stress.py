@@ -22,6 +22,7 @@ from benchmarks.common import (
     footprint,
     payload_bytes,
     ragged_batch,
+    renewed,
     require,
     require_same,
     run_workloads,
@@ -197,10 +198,10 @@ def beside_a_giant():
             warm, stop = FORK.Event(), FORK.Event()
 
             def giant(transport=transport, warm=warm, stop=stop):
-                data = {"x": np.ones((1024, MIB), np.uint8)}
+                data = {"x": np.arange(128 * MIB).reshape(1024, -1)}
                 big = headrace.connect(service.address, transport=transport).partition("big")
                 while not stop.is_set():
-                    require(big.get(big.put(data), numpy=True)["x"][-1, -1] == 1, "values")
+                    require(big.get(big.put(data), numpy=True)["x"][-1, -1] == 128 * MIB - 1, "values")
                     big.clear()
                     warm.set()
 
@@ -227,11 +228,11 @@ def memory():
             partition, size = client.partition("p"), payload_bytes(batch)
             partition.delete(partition.put(batch[:1]))
             base = footprint()["held"]
-            ids = [row for _ in range(4) for row in partition.put(batch)]
+            ids = [row for _ in range(4) for row in partition.put(renewed(batch))]
             result[f"{label}_full"] = (footprint()["held"] - base) / (4 * size)
             partition.delete([row for row in ids if row % 16])
-            for part in (batch, batch, batch, batch[:768]):
-                last = partition.put(part)
+            for rows in (1024, 1024, 1024, 768):
+                last = partition.put(part := renewed(batch)[:rows])
             result[f"{label}_refilled"] = (footprint()["held"] - base) / partition.status().nbytes
             require_same(partition.get(last), part)
     with headrace.connect(transport="tcp") as client:

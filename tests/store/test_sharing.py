@@ -30,7 +30,9 @@ class Model:
         old = self.random.choice(self.values[-8:] or [b"x"])
         at, new = self.random.randrange(len(old)), self.random.randbytes(self.random.randint(1, 20 * KIB))
         changed = old[:at] + bytes([old[at] ^ 1]) + old[at + 1 :]
-        self.values.append(self.random.choice([new, bytes(len(new)), old, old + new, old[:at] + new, changed]))
+        self.values.append(
+            self.random.choice([new, (b"abc" * len(new))[: len(new)], old, old + new, old[:at] + new, changed])
+        )
         return self.values[-1]
 
     def put(self):
@@ -147,11 +149,11 @@ def test_unsound_buffers_change_no_bytes(buffers):
     sharing = Sharing(store)
     for blob in (1, 2):
         [view] = store.views(store.create(blob, 8192)[0])
-        view[:] = b"ab" * 4096
+        view[:] = bytes(range(256)) * 32
         list(sharing.share(store.blobs[blob], buffers))
     sharing.free(1)
     [extents], _ = store.resolve([sharing.translate([2, 0, 8192])])
-    assert b"".join(store.views(extents)) == b"ab" * 4096
+    assert b"".join(store.views(extents)) == bytes(range(256)) * 32
 
 
 @pytest.mark.parametrize("seed", range(4))

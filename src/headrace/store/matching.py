@@ -14,6 +14,9 @@ from headrace.settings import KIB, MIB
 from headrace.store.blobs import Blob, Missing, Store
 
 BLOCK = KIB
+# A shorter value whose first block repeats one element is left alone. Every row has several such masks, and their
+# links would cost time in every put to save little.
+MASK_BYTES = 64 * KIB
 COMPARE_BYTES = MIB  # between two yields
 
 
@@ -37,8 +40,10 @@ class Matcher:
         links: list[Link] = []
         end, after = offset + size, (0, 0)
         while end - offset >= BLOCK:
-            key = hash((after, self._store.copy(blob, offset, BLOCK)))
-            run = self._runs.get(key)
+            block = self._store.copy(blob, offset, BLOCK)
+            if not links and size < MASK_BYTES and block.endswith(block[:-8]):
+                break
+            run = self._runs.get(key := hash((after, block)))
             if run is None or not (same := (yield from self._compare(blob, offset, *run, end - offset))):
                 if not blob.freed:
                     self._runs[key] = blob, offset, end - offset
