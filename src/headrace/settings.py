@@ -63,6 +63,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     spill_dir: str | None = None
     state_dir: str | None = None
     fsync: bool = False
+    history_bytes: Annotated[int, Meta(ge=0)] = 0
     replicas: Annotated[int, Meta(ge=1, le=8)] = 1
     host_timeout: Annotated[float, Meta(ge=0.1, le=86400)] = 30.0
     metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
@@ -95,6 +96,8 @@ def parse_settings(given: dict[str, Any]) -> Settings:
             raise InvalidArgument("a store has one backend, so mooncake excludes state_dir and spill_dir")
     if settings.fsync and settings.state_dir is None:
         raise InvalidArgument("fsync=True needs a state_dir")
+    if settings.history_bytes and settings.store and not (settings.spill_dir or settings.state_dir):
+        raise InvalidArgument("history_bytes needs a spill_dir or a state_dir, because the history is kept on disk")
     capacity, ceiling = budget(settings)
     if ceiling < capacity:
         raise InvalidArgument(f"ceiling_bytes ({ceiling}) is below capacity_bytes ({capacity})")

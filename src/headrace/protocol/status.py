@@ -58,6 +58,8 @@ class StoreStatus(Struct, kw_only=True):
     spilled_bytes: int = 0
     saved_bytes: int = 0  # of `stored_bytes` that take no room, because another value has the same bytes
     pinned_bytes: int = 0  # in memory only because zero-copy results map them
+    kept_bytes: int = 0  # of `stored_bytes` that only marks or the history keep
+    retired: bool = False  # it only serves what an earlier store left in its folder, and takes no writes
     shared: bool = False  # reads other stores' blobs itself, through Mooncake
     node: str = ""  # its Ray node's id, if headrace.cluster started it
 

@@ -8,6 +8,8 @@ from headrace.protocol.status import StoreStatus
 from headrace.protocol.types import Natural, Positive
 from headrace.protocol.windows import Window
 
+KEPT_WHOLE = -1
+
 
 class Reserve(Command, kw_only=True):
     """Makes a blob for the caller to fill through shared memory. It goes with this connection unless claimed."""
@@ -67,6 +69,7 @@ class Discard(Command, kw_only=True):
 
     blobs: list[int] = []
     ranges: dict[int, list[int]] = {}  # (offset, size) pairs of blobs that stay
+    kept: dict[int, int] = {}  # how many of a blob's bytes only marks or the history keep now, or KEPT_WHOLE
 
 
 class Ping(Command, kw_only=True):
