@@ -67,8 +67,13 @@ class Disk:
 
     shared = False
 
-    def __init__(self, folder: Path, fsync: bool = False, sums_folder: Path | None = None) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
+    def __init__(
+        self, folder: Path, fsync: bool = False, sums_folder: Path | None = None, read_only: bool = False
+    ) -> None:
+        """With `read_only`, it changes nothing in the folder. Call `inventory` before reading."""
+        if not read_only:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        self._read_only = read_only
         self._folder, self._fsync, self._sums_folder = folder, fsync, sums_folder
         self._names: dict[int, str] = {}
         self._sums: dict[int, Sequence[int]] = {}  # of blobs with several blocks, once they are known to be right
@@ -146,7 +151,7 @@ class Disk:
 
     def delete(self, blob: int) -> None:
         self._sums.pop(blob, None)
-        if (name := self._names.pop(blob, None)) is not None:
+        if (name := self._names.pop(blob, None)) is not None and not self._read_only:
             with suppress(OSError):  # the next start removes whatever no row needs
                 os.unlink(f"{self._folder}/{name}")
                 if (saved := self._sums_path(name)) is not None:
@@ -159,9 +164,9 @@ class Disk:
                 if entry.stat().st_size == int(match[2]) + int(match[4] or 0):
                     blob = int(match[1], 16)
                     sizes[blob], self._names[blob] = int(match[2]), entry.name
-                else:
+                elif not self._read_only:
                     os.unlink(entry.path)
-        for path in self._sums_folder.glob("*") if self._sums_folder else ():
+        for path in self._sums_folder.glob("*") if self._sums_folder and not self._read_only else ():
             if (match := _BLOB_NAME.fullmatch(path.name)) and int(match[1], 16) not in sizes:
                 path.unlink()
         return sizes
