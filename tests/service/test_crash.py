@@ -196,15 +196,15 @@ def test_damage_is_refused_by_name_and_destroys_nothing(serve, folder):
 
 
 def test_a_damaged_blob_is_never_served(serve, folder):
-    blob = next((folder / "blobs").iterdir())
-    flip(blob, 20)
+    [blob] = (folder / "blobs").iterdir()
+    flip(blob, -20)
     service = serve(state_dir=folder)
     with headrace.connect(service.address) as client:
         train = client.partition("train")
         with pytest.raises(headrace.CorruptData, match=blob.name):
             contents(train)
         kill(service)
-        blob.unlink()
+        os.truncate(blob, blob.stat().st_size - 1)
         serve(state_dir=folder)
         assert (len(contents(train)), train.status().dropped) == (1, {"lost": 1})
 

@@ -146,7 +146,7 @@ def test_a_bit_that_flips_while_the_service_runs_is_never_served(serve, tmp_path
     with headrace.connect(serve(capacity_bytes=MIB, **folders).address) as client:
         train = client.partition("train")
         ids = train.put(rows(range(90), 10 * KIB))
-        [file] = eventually(lambda: client.status().stores[0].spilled_bytes and [*tmp_path.glob("*/*/*-*-*")])
+        [file] = eventually(lambda: client.status().stores[0].spilled_bytes and [*tmp_path.glob("*/*/pack-*")])
         assert contents(train) == list(range(90))
         flip(file, -5 * KIB)
         for wanted in (ids, ids[-1:]):
@@ -162,14 +162,14 @@ def test_a_read_fails_exactly_when_it_touches_a_damaged_block(tmp_path, size):
     [file] = tmp_path.glob("*/*-*")
     edges = sorted({min(max(at + by, 0), size) for at in [*range(0, size, BLOCK), size] for by in (-1, 0, 1)})
     for damaged in edges[:-1]:
-        flip(file, damaged)
+        flip(file, damaged - size)
         for start, end in itertools.combinations(edges, 2):
             if start // BLOCK <= damaged // BLOCK <= (end - 1) // BLOCK:
                 with pytest.raises(headrace.CorruptData, match="checksum"):
                     read(disk, 1, (start, end - start))
             else:
                 assert read(disk, 1, (start, end - start)) == [data[start:end]]
-        flip(file, damaged)
+        flip(file, damaged - size)
     disk.close()
 
 
@@ -179,23 +179,25 @@ def bytes_read():
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_small_read_of_a_large_blob_stays_small(tmp_path, restarted):
-    disk = Disk(tmp_path / "blobs", sums_folder=tmp_path / "sums")
+    disk = Disk(tmp_path)
     write(disk, 1, data := random.Random(0).randbytes(8 * MIB))
     if restarted:
-        (disk := Disk(tmp_path / "blobs", sums_folder=tmp_path / "sums")).inventory()
+        disk.close()
+        disk = Disk(tmp_path)
     before = bytes_read()
     assert read(disk, 1, (5 * MIB + 7, 100), (5 * MIB, 3)) == [data[5 * MIB + 7 :][:100], data[5 * MIB :][:3]]
     assert bytes_read() - before < 2 * BLOCK
-    flip(next(tmp_path.glob("blobs/*")), 5 * MIB + 8)
+    flip(next(tmp_path.iterdir()), -3 * MIB + 8)
     with pytest.raises(headrace.CorruptData):
         read(disk, 1, (5 * MIB + 7, 100))
     disk.delete(1)
-    assert not list(tmp_path.glob("*/*"))
+    disk.close()
+    assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("how", [lambda path: flip(path, 4), lambda path: os.truncate(path, 7), Path.unlink])
-def test_damaged_sums_cost_no_data(tmp_path, how):
-    write(Disk(tmp_path / "blobs", sums_folder=tmp_path / "sums"), 1, data := random.Random(0).randbytes(2 * MIB))
-    how(*tmp_path.glob("sums/*"))
-    (disk := Disk(tmp_path / "blobs", sums_folder=tmp_path / "sums")).inventory()
-    assert read(disk, 1, (3, 100)) == [data[3:103]]
+@pytest.mark.parametrize("which", [0, 1, 32])
+def test_damaged_sums_cost_no_data(tmp_path, which):
+    write(disk := Disk(tmp_path), 1, data := random.Random(0).randbytes(2 * MIB))
+    disk.close()
+    flip(*tmp_path.iterdir(), -2 * MIB - 4 * (33 - which))
+    assert read(Disk(tmp_path, read_only=True), 1, (3, 100)) == [data[3:103]]

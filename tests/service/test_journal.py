@@ -52,4 +52,4 @@ def test_fsync_reaches_a_blob_its_folder_and_the_journal(tmp_path, monkeypatch, 
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(Path(os.readlink(f"/proc/self/fd/{fd}")).name))
     disk.write(1, 1, [(0, memoryview(b"x"))])
     journal.append([])
-    assert synced == ([*os.listdir(tmp_path / "blobs"), "blobs", "journal-0"] if fsync else [])
+    assert synced == (["pack-00000001", "blobs", "journal-0"] if fsync else [])

@@ -9,6 +9,7 @@ import pytest
 
 import headrace
 from headrace.settings import KIB, MIB
+from headrace.store.records import scan
 from tests.client.traffic import over_tcp
 from tests.cluster.fleets import Fleet, repaired
 from tests.faults.support import flip, kill, rows
@@ -158,18 +159,19 @@ def test_a_restart_keeps_the_bytes_of_a_row_that_has_gone(start, tmp_path):
     assert holds_about(client, IMAGE.nbytes) and has_images(client, 6)
     assert client.status().stores[0].saved_bytes == 5 * IMAGE.nbytes
     client.partition("train").clear()
-    assert (held(client), list((tmp_path / "blobs").iterdir())) == (0, [])
+    assert held(client) == 0
+    eventually(lambda: not any((tmp_path / "blobs").iterdir()))
 
 
 @pytest.mark.parametrize("damage", ["links", "source"])
 def test_damage_to_a_shared_file_is_never_read_as_data(start, tmp_path, damage):
     service, client = start(state_dir=tmp_path)
     put_image(client, "first")
-    [source] = (tmp_path / "blobs").iterdir()
     put_image(client, "second")
-    [borrower] = set((tmp_path / "blobs").iterdir()) - {source}
     kill(service)
-    flip(borrower, -1) if damage == "links" else source.unlink()
+    [pack] = (tmp_path / "blobs").iterdir()
+    [(source, _), (borrower, _)] = scan(pack)
+    flip(pack, borrower.end - borrower.stored - 1 if damage == "links" else source.start + 10)
     _, client = start(state_dir=tmp_path)
     with pytest.raises(headrace.CorruptData, match="damaged"):
         client.partition("train").get(["second"])

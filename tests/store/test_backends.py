@@ -70,6 +70,14 @@ class Contract:
         with ThreadPoolExecutor(8) as pool:
             assert all(pool.map(round_trip, range(blob, blob + 24)))
 
+    def test_reclaiming_space_leaves_live_blobs(self, backend, blob):
+        for each in range(blob, blob + 4):
+            write(backend, each, bytes([each % 4]) * 3000)
+        for each in range(blob, blob + 3):
+            backend.delete(each)
+        backend.reclaim()
+        assert read(backend, blob + 3, (0, 3000)) == [b"\3" * 3000]
+
     def test_no_earlier_process_left_anything(self, backend):
         assert backend.inventory() == {}
 
@@ -80,13 +88,3 @@ class TestDisk(Contract):
         backend = request.param(tmp_path)
         yield backend
         backend.close()
-
-
-def test_a_disk_keeps_whole_blobs_for_the_next_process(tmp_path):
-    first = Disk(tmp_path, fsync=True)
-    first.write(1, 3 * MIB, [(2 * MIB, memoryview(b"kept"))])
-    write(first, 2, b"cut short by a crash")
-    [cut] = tmp_path.glob(f"{2:016x}-*")
-    cut.write_bytes(b"cut")
-    second = Disk(tmp_path)
-    assert (second.inventory(), read(second, 1, (2 * MIB, 4)), cut.exists()) == ({1: 3 * MIB}, [b"kept"], False)

@@ -112,6 +112,7 @@ def test_store_agrees_with_the_model(seed, tmp_path):
         model.free()
         model.end_read()
     model.store.arena.shrink_to(0)
+    model.store.backend.close()
     assert (model.store.arena.used, model.store.spilled, os.listdir(tmp_path)) == (0, 0, [])
     assert model.store.arena.resident <= HUGE_PAGE
 

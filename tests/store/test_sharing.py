@@ -19,10 +19,12 @@ class Model:
     def __init__(self, seed, folder):
         self.random, self.folder = random.Random(seed), folder
         self.cells, self.sizes, self.values, self.work = {}, {}, [], []  # `cells` is by blob, then by offset
-        self.most_saved = 0
+        self.most_saved, self.store = 0, None
         self._start()
 
     def _start(self):
+        if self.store is not None:
+            self.store.backend.close()
         self.store = Store(64 * MIB, 64 * MIB, Disk(self.folder))
         self.sharing = Sharing(self.store)
 
@@ -140,6 +142,7 @@ def test_every_value_reads_back_and_nothing_leaks(seed, tmp_path, monkeypatch):
         model.delete()
     assert model.most_saved > 20 * KIB
     assert (model.store.blobs, model.store.arena.used, model.store.spilled, model.sharing.saved) == ({}, 0, 0, 0)
+    model.store.backend.close()
     assert not list(tmp_path.iterdir()) and not model.sharing.lenders and not model.sharing._matcher._runs
 
 

@@ -103,7 +103,7 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
     try:
         if settings.state_dir is not None:
             state = Path(settings.state_dir)
-            backend = Disk(state / "blobs", settings.fsync, state / "sums")  # what is there has no need to spill
+            backend = Disk(state / "blobs", settings.fsync)  # what is there has no need to spill
         elif settings.spill_dir is not None:
             backend = ScratchDisk(Path(settings.spill_dir))
     except OSError as error:

@@ -25,12 +25,15 @@ class Backend(Protocol):
         """May free what lies outside these (offset, size) pairs. Does not block."""
 
     def delete(self, blob: int) -> None:
-        """Does nothing for a blob that it lacks."""
+        """Does nothing for a blob that it lacks. Does not block."""
+
+    def reclaim(self) -> None:
+        """Gives back the space of deleted blobs now, as far as it can."""
 
     def inventory(self) -> dict[int, int]:
         """The size of each blob that an earlier process left."""
 
     def notes(self) -> dict[int, bytes | CorruptData]:
-        """Of the blobs in the inventory that have any."""
+        """Of the blobs in the inventory that have any. Called once."""
 
     def close(self) -> None: ...

@@ -1,192 +1,153 @@
-"""A file for each blob. It is read and written with system calls, never mapped, so a full disk is an error."""
+"""Blobs in packs. They are read and written with system calls, never mapped, so a full disk is an error."""
 
 from __future__ import annotations
 
 import errno
+import itertools
 import logging
 import os
 import re
+import shutil
 import tempfile
-import zlib
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from headrace.errors import CorruptData, NotFound, OutOfSpace
-from headrace.settings import MIB
+from headrace.errors import CorruptData, InvalidArgument, NotFound, OutOfSpace
+from headrace.settings import INLINE_BYTES, KIB, MIB
+from headrace.store import records
 from headrace.store.backend import Pieces
-from headrace.store.checked import BLOCK, Mismatch, count_of_sums, read_checked, sums_of_file, sums_of_pieces
+from headrace.store.catalog import Catalog
+from headrace.store.checked import Mismatch
+from headrace.store.files import sync_folder, write_at, write_synced
 from headrace.store.locks import PLACE, host_name, place, try_lock
+from headrace.store.packs import Lane, Pack
+from headrace.store.tidying import Tidier
+
+__all__ = ["Disk", "ScratchDisk", "blob_ids", "sync_folder", "write_at", "write_synced"]
 
 log = logging.getLogger("headrace")
 
-SAVE_SUMS_FROM_BYTES = MIB  # a smaller blob is quickly read whole
-_BLOB_NAME = re.compile(r"([0-9a-f]{16})-([0-9]+)-([0-9a-f]{8})(?:-([0-9]+)-([0-9a-f]{8}))?")
+PACK_BYTES = 128 * MIB
+FEWEST_PACKS, SMALLEST_PACK_BYTES = 64, 256 * KIB  # a small disk has small packs, so that whole ones come free
+_PACK_NAME = re.compile(r"pack-([0-9]+)")
 _SPILL_NAME = re.compile(rf"headrace-spill-(?P<place>{PLACE})-\w+")
 
 
-def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def write_synced(path: Path, data: bytes | bytearray | memoryview, mode: int = 0o666) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
-    view = memoryview(data)
-    while view:
-        written = os.pwrite(fd, view, offset)
-        view, offset = view[written:], offset + written
-
-
 def blob_ids(folder: Path) -> set[int]:
-    return {int(match[1], 16) for path in folder.glob("*") if (match := _BLOB_NAME.fullmatch(path.name))}
+    return set(Disk(folder, read_only=True).inventory())
 
 
-def _size_and_checksum(name: str) -> tuple[int, int]:
-    _, size, checksum, *_ = name.split("-")
-    return int(size), int(checksum, 16)
+def _is_ours(name: str) -> bool:
+    return bool(_PACK_NAME.fullmatch(name) or records.FORMAT_1_NAME.fullmatch(name))
 
 
 class Disk:
-    """Every read is checked. A file's name holds its size and CRC-32, so the next process can check it too.
-    Notes follow the bytes in the file, and their size and CRC-32 follow in the name.
-
-    The sums of its blocks are in memory. A large blob's also go to `sums_folder`, which spares the next process from
-    reading the whole blob to learn them.
-    """
+    """Every read is checked. A process appends only to packs that it has made, so a crash can tear only their ends."""
 
     shared = False
 
     def __init__(
-        self, folder: Path, fsync: bool = False, sums_folder: Path | None = None, read_only: bool = False
+        self,
+        folder: Path,
+        fsync: bool = False,
+        *,
+        read_only: bool = False,
+        lasting: bool = True,
+        confirm: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `read_only`, it changes nothing in the folder. Call `inventory` before reading."""
+        """With `read_only`, it changes nothing in the folder. `lasting` says that a later process may want the blobs.
+
+        `confirm` is called before anything is taken out of a file.
+        """
+        self._folder, self._read_only = folder, read_only
         if not read_only:
             folder.mkdir(mode=0o700, exist_ok=True)
-        self._read_only = read_only
-        self._folder, self._fsync, self._sums_folder = folder, fsync, sums_folder
-        self._names: dict[int, str] = {}
-        self._sums: dict[int, Sequence[int]] = {}  # of blobs with several blocks, once they are known to be right
-        if fsync:
-            sync_folder(folder.parent)
+            if fsync:
+                sync_folder(folder.parent)
+        names = list(filter(_is_ours, os.listdir(folder)))
+        self._numbers = itertools.count(max((int(n[1]) for n in map(_PACK_NAME.fullmatch, names) if n), default=0) + 1)
+        self._catalog = Catalog(folder / name for name in names)
+        self._serials = itertools.count(self._catalog.last_serial + 1)
+        disk_bytes = shutil.disk_usage(folder).total or FEWEST_PACKS * PACK_BYTES  # some file systems do not say
+        self._pack_bytes = min(PACK_BYTES, max(SMALLEST_PACK_BYTES, disk_bytes // FEWEST_PACKS))
+        # Small blobs are written on the event loop, which must not wait for a large one.
+        self._small, self._large = self._lane(fsync), self._lane(fsync)
+        self._fsync = fsync
+        # Bytes that have been safe for long must not be put at risk of a power cut by a move.
+        self._tidier = Tidier(self._catalog, [self._small, self._large], self._lane(lasting), confirm)
+        if not read_only:
+            self._tidier.start()
+
+    def _lane(self, fsync: bool) -> Lane:
+        return Lane(partial(self._new_pack, fsync), self._pack_bytes)
+
+    def _new_pack(self, fsync: bool) -> Pack:
+        pack = Pack.create(self._folder / f"pack-{next(self._numbers):08d}", fsync)
+        self._catalog.packs.add(pack)
+        return pack
 
     def write(self, blob: int, size: int, pieces: Pieces, notes: bytes = b"") -> None:
-        sums = sums_of_pieces(size, pieces)
-        name = f"{blob:016x}-{size}-{sums[-1]:08x}"
-        if notes:
-            name, pieces = f"{name}-{len(notes)}-{zlib.crc32(notes):08x}", [*pieces, (size, memoryview(notes))]
-        path = f"{self._folder}/{name}"
+        if self._read_only:
+            raise InvalidArgument(f"{self._folder} is open only for reading")
+        record, body = records.make(blob, next(self._serials), size, pieces, notes)
+        alone = record.stored >= max(self._pack_bytes // 2, INLINE_BYTES + 1)  # so that it holds up no other
+        lane = self._lane(self._fsync) if alone else self._small if size <= INLINE_BYTES else self._large
+        pack = None
         try:
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-            try:
-                end = 0
-                for offset, data in pieces:
-                    write_at(fd, data, offset)
-                    end = offset + len(data)
-                if end < size:
-                    os.ftruncate(fd, size)
-                if self._fsync:
-                    os.fsync(fd)
-                    sync_folder(self._folder)
-            finally:
-                os.close(fd)
+            pack = lane.append(record, body)
+            pack.flush(record.end)
         except OSError as error:
-            with suppress(OSError):
-                os.unlink(path)
-            raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from None
-        self._names[blob] = name
-        if size > BLOCK:
-            self._sums[blob] = sums
-            if (saved := self._sums_path(name)) is not None:
-                with suppress(OSError):  # they only save time
-                    saved.parent.mkdir(mode=0o700, exist_ok=True)
-                    saved.write_bytes(sums)
-
-    def _sums_path(self, name: str) -> Path | None:
-        if self._sums_folder is None or _size_and_checksum(name)[0] <= SAVE_SUMS_FROM_BYTES:
-            return None
-        return self._sums_folder / name
+            if pack is not None:
+                self._catalog.dead.append((pack, record))
+            raise OutOfSpace(f"cannot write to {self._folder}: {error.strerror}") from error
+        finally:
+            if alone:
+                lane.seal()
+        self._catalog.add(pack, record)
 
     def read(self, blob: int, pieces: Pieces) -> None:
-        if (name := self._names.get(blob)) is None:
-            raise NotFound(f"{self._folder} has no blob {blob:016x}")
-        path = f"{self._folder}/{name}"
-        try:
-            with open(path, "rb", buffering=0) as file:
-                self._read(blob, name, file.fileno(), pieces)
-        except Mismatch as problem:
-            raise CorruptData(f"{path} is damaged: {problem}") from None
-        except FileNotFoundError:
-            raise NotFound(f"{path} is missing") from None
-        except OSError as error:
-            kind = CorruptData if error.errno == errno.EIO else OutOfSpace
-            raise kind(f"cannot read {path}: {error.strerror}") from None
-
-    def _read(self, blob: int, name: str, fd: int, pieces: Pieces) -> None:
-        size, checksum = _size_and_checksum(name)
-        sums = self._sums.get(blob) if size > BLOCK else (0, checksum)
-        if sums is None:
-            if (saved := self._sums_path(name)) is not None:
-                with suppress(OSError, ValueError, Mismatch):  # the saved sums may be what is damaged
-                    sums = array("I", saved.read_bytes())
-                    if len(sums) == count_of_sums(size) and sums[-1] == checksum:
-                        return read_checked(fd, size, sums, pieces)
-            if (sums := sums_of_file(fd, size))[-1] != checksum:
-                raise Mismatch("its checksum does not match")
-            self._sums[blob] = sums
-        return read_checked(fd, size, sums, pieces)
+        while (found := self._catalog.blobs.get(blob)) is not None:
+            try:
+                return _reading(found[0].path, partial(found[1].read, pieces=pieces))
+            except (CorruptData, NotFound):
+                if self._catalog.blobs.get(blob) is found:  # otherwise it has moved meanwhile
+                    raise
+        raise NotFound(f"{self._folder} has no blob {blob:016x}")
 
     def trim(self, blob: int, live: Iterable[tuple[int, int]]) -> None:
-        pass  # a hole would spoil the file's checksum
+        pass  # a hole would spoil the blob's checksum
 
     def delete(self, blob: int) -> None:
-        self._sums.pop(blob, None)
-        if (name := self._names.pop(blob, None)) is not None and not self._read_only:
-            with suppress(OSError):  # the next start removes whatever no row needs
-                os.unlink(f"{self._folder}/{name}")
-                if (saved := self._sums_path(name)) is not None:
-                    saved.unlink()
+        self._catalog.remove(blob)
+
+    def reclaim(self) -> None:
+        if not self._read_only:
+            self._tidier.tidy(urgent=True)
 
     def inventory(self) -> dict[int, int]:
-        sizes = {}
-        for entry in os.scandir(self._folder):
-            if match := _BLOB_NAME.fullmatch(entry.name):
-                if entry.stat().st_size == int(match[2]) + int(match[4] or 0):
-                    blob = int(match[1], 16)
-                    sizes[blob], self._names[blob] = int(match[2]), entry.name
-                elif not self._read_only:
-                    os.unlink(entry.path)
-        for path in self._sums_folder.glob("*") if self._sums_folder and not self._read_only else ():
-            if (match := _BLOB_NAME.fullmatch(path.name)) and int(match[1], 16) not in sizes:
-                path.unlink()
-        return sizes
+        return {blob: record.size for blob, (_, record) in self._catalog.blobs.copy().items()}
 
     def notes(self) -> dict[int, bytes | CorruptData]:
-        return {blob: self._notes(name) for blob, name in self._names.items() if name.count("-") > 2}
-
-    def _notes(self, name: str) -> bytes | CorruptData:
-        try:
-            with open(path := self._folder / name, "rb") as file:
-                file.seek(_size_and_checksum(name)[0])
-                notes = file.read()
-        except OSError as error:
-            return CorruptData(f"cannot read {path}: {error.strerror}")
-        if zlib.crc32(notes) != int(name[-8:], 16):
-            return CorruptData(f"{path} is damaged: its checksum does not match")
-        return notes
+        return self._catalog.take_notes()
 
     def close(self) -> None:
-        pass
+        if not self._read_only:
+            self._tidier.stop()
+
+
+def _reading(path: Path, read: Callable[[int], None]) -> None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            read(file.fileno())
+    except Mismatch as problem:
+        raise CorruptData(f"{path} is damaged: {problem}") from None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            raise NotFound(f"{path} is missing") from None
+        kind = CorruptData if error.errno == errno.EIO else OutOfSpace
+        raise kind(f"cannot read {path}: {error.strerror}") from None
 
 
 class ScratchDisk(Disk):
@@ -203,17 +164,18 @@ class ScratchDisk(Disk):
                 _remove_if_dead(parent / match[0])
             elif match["host"] == host_name():
                 log.warning("%s may be from before a reboot; delete it if no store is using it", parent / match[0])
-        super().__init__(Path(tempfile.mkdtemp(prefix=f"headrace-spill-{here}-", dir=parent)))
-        self._lock = os.open(self._folder / "lock.draft", os.O_CREAT | os.O_RDWR, 0o600)
+        super().__init__(Path(tempfile.mkdtemp(prefix=f"headrace-spill-{here}-", dir=parent)), lasting=False)
+        self._folder_lock = os.open(self._folder / "lock.draft", os.O_CREAT | os.O_RDWR, 0o600)
         try:
-            try_lock(self._lock, parent)
+            try_lock(self._folder_lock, parent)
             (self._folder / "lock.draft").rename(self._folder / "lock")  # so that nobody finds it before it is held
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        os.close(self._lock)
+        super().close()
+        os.close(self._folder_lock)
         _remove_spill(self._folder)
 
 
@@ -227,6 +189,6 @@ def _remove_if_dead(folder: Path) -> None:
 
 def _remove_spill(folder: Path) -> None:
     with suppress(OSError):
-        for name in (*filter(_BLOB_NAME.fullmatch, os.listdir(folder)), "lock.draft", "lock"):
+        for name in (*filter(_is_ours, os.listdir(folder)), "lock.draft", "lock"):
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()

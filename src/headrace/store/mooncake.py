@@ -270,6 +270,9 @@ class Mooncake:
         if (code := self._store.remove(key, True)) not in (0, _NO_OBJECT):
             log.warning("Mooncake at %s failed to remove %s, with code %d", self._master, key, code)
 
+    def reclaim(self) -> None:
+        pass  # a delete starts at once
+
     def inventory(self) -> dict[int, int]:
         return {}  # a segment goes with its process
 
