@@ -93,7 +93,9 @@ def test_a_power_cut_may_take_only_what_was_not_flushed(tmp_path, monkeypatch, f
     journal = Journal(tmp_path, Ledger(), fsync=flushed_by == "fsync")
     for _ in range(10):
         journal.append([])
-    if flushed_by == "a stop":
+    if flushed_by == "fsync":
+        asyncio.run(journal.commit())
+    elif flushed_by == "a stop":
         journal.close()
     elif flushed_by == "time":
         monkeypatch.setattr(journal_module, "FLUSH_SECONDS", 0.01)

@@ -51,5 +51,6 @@ def test_fsync_reaches_a_blob_its_folder_and_the_journal(tmp_path, monkeypatch, 
     journal, disk, synced = put_a_row(tmp_path, 1, fsync)[0], Disk(tmp_path / "blobs", fsync), []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(Path(os.readlink(f"/proc/self/fd/{fd}")).name))
     disk.write(1, 1, [(0, memoryview(b"x"))])
-    journal.append([])
-    assert synced == (["pack-00000001", "blobs", "journal-0"] if fsync else [])
+    asyncio.run(journal.commit())
+    disk.close()
+    assert synced == (["pack-00000001", "blobs", "journal-0"] if fsync else ["journal-0"])

@@ -72,6 +72,10 @@ class Discard(Command, kw_only=True):
     kept: dict[int, int] = {}  # how many of a blob's bytes only marks or the history keep now, or KEPT_WHOLE
 
 
+class Reclaim(Command, kw_only=True):
+    """Answered once the store has given back the disk space of what it was told to discard."""
+
+
 class Ping(Command, kw_only=True):
     """Answered with the store's usage. A store also sends that unasked, when it changes the budget."""
 
@@ -94,4 +98,4 @@ class Copy(Command, kw_only=True):
 
 
 StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin | Survey
-StoreOrder = Claim | Discard | Ping | ShuttingDown | Survey | Copy
+StoreOrder = Claim | Discard | Reclaim | Ping | ShuttingDown | Survey | Copy

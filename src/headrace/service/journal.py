@@ -30,7 +30,8 @@ from headrace.protocol import commands
 from headrace.service.progress import Position, Progress, promised
 from headrace.service.turns import in_turns
 from headrace.settings import KIB, MIB
-from headrace.store.disk import blob_ids, sync_folder, write_at
+from headrace.store.disk import blob_ids
+from headrace.store.files import sync_folder, write_at
 
 log = logging.getLogger("headrace")
 
@@ -103,8 +104,9 @@ class Journal:
 
         `used` says that a service has started on the folder before. `confirm` is called before each write.
         """
-        self._folder, self._fsync, self._ledger, self._confirm = folder, fsync, ledger, confirm
+        self._folder, self.fsync, self._ledger, self._confirm = folder, fsync, ledger, confirm
         self._steps: list[bytes] | None = None  # during a compaction: those since its snapshot
+        self._committing = asyncio.Lock()
         self._fd, self._end, self._allocated = -1, 0, 0
         self._last = 0  # where the last record starts: damage to that one cannot be told from a torn write
         self._generation = max(self._generations("snapshot"), default=0)
@@ -230,8 +232,8 @@ class Journal:
                 self._allocated = size
                 return True
             except OSError as error:
-                problem = error.strerror
-        raise OutOfSpace(f"cannot write to {self._folder}: {problem}")
+                problem = error
+        raise OutOfSpace(f"cannot write to {self._folder}: {problem.strerror}") from problem
 
     def append(self, facts: list[Fact]) -> None:
         data = record(body := encoder.encode(facts))
@@ -240,15 +242,21 @@ class Journal:
         self._confirm()
         try:
             write_at(self._fd, data, self._end)
-            if self._fsync:
-                os.fsync(self._fd)
         except OSError as error:
             raise OutOfSpace(f"cannot write to {self._path('journal')}: {error.strerror}") from None
         self._last, self._end = self._end, self._end + len(data)
         self._allocated = max(self._allocated, self._end)
-        if self._fsync:
-            self._progress.flushed = Position(self._generation, self._last)
         self._progress.note(self._generation, self._last)
+
+    async def commit(self) -> None:
+        """Flushes what has been appended so far. More may be appended meanwhile."""
+        async with self._committing:
+            reached = Position(self._generation, self._last)
+            try:
+                await asyncio.to_thread(os.fsync, self._fd)
+            except OSError as error:
+                raise OutOfSpace(f"cannot write to {self._path('journal')}: {error.strerror}") from None
+            self._note_flushed(reached)
 
     async def keep_flushing(self) -> None:
         """So that a cut is noticed after a reboot, or on another host, too. No call waits for these flushes."""
@@ -287,7 +295,8 @@ class Journal:
             self._confirm()
             await asyncio.to_thread(_write_records, journal, os.O_TRUNC)
             await asyncio.to_thread(_flush, draft, journal)
-            self._switch(draft, journal, steps)
+            async with self._committing:  # the switch closes the file that a commit flushes
+                self._switch(draft, journal, steps)
         except OSError as error:
             log.warning("cannot compact the journal in %s: %s", self._folder, error.strerror)
             self._limit = self._end + COMPACT_FROM_BYTES
@@ -303,7 +312,7 @@ class Journal:
         fd = os.open(journal, os.O_RDWR)
         try:
             _write_records(draft, os.O_APPEND, _take_all(steps))
-            if self._fsync:
+            if self.fsync:
                 _flush(draft)
             draft.rename(self._path("snapshot", self._generation + 1))
         except OSError:
@@ -312,7 +321,7 @@ class Journal:
         os.close(self._fd)
         self._fd, self._generation, self._last, self._end, self._allocated = fd, self._generation + 1, 0, 0, 0
         self._limit = max(COMPACT_FROM_BYTES, 2 * self._snapshot_bytes)
-        if self._fsync:
+        if self.fsync:
             sync_folder(self._folder)
 
     def _remove_others(self) -> None:

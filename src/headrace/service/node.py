@@ -21,6 +21,7 @@ from headrace.service.saving import Saver
 from headrace.service.sharer import Sharer
 from headrace.settings import INLINE_BYTES, format_bytes
 from headrace.store.blobs import Blob, Store
+from headrace.store.files import is_full_disk
 from headrace.store.sharing import Sharing
 
 log = logging.getLogger("headrace")
@@ -44,7 +45,7 @@ class StoreNode:
         self._threads = ThreadPoolExecutor(8)  # made now: importing it later would need a descriptor
         self._sharing = Sharing(store)
         self.sharer = Sharer(self._sharing, self._changed)
-        self._saver = Saver(store, self._sharing, self._threads)
+        self._saver = Saver(store, self._sharing)
         self.reads = Reads(store, self._sharing, self._threads, self._changed)
         self.on_usage: Callable[[StoreStatus], None] = lambda _: None
         self._report: asyncio.TimerHandle | None = None
@@ -225,6 +226,8 @@ class StoreNode:
             try:
                 self._saver.save_now(needed)
             except Error as error:
+                if is_full_disk(error):
+                    return None
                 self.discard(storage.Discard(blobs=list(claims)))
                 return Failed.of(error)
         for blob in blobs:
@@ -264,6 +267,10 @@ class StoreNode:
                 self.sharer.backlog.pop(blob, None)
                 self._sharing.free(blob)
         self._changed()
+
+    async def reclaim(self) -> Reply:
+        await self._saver.reclaim()
+        return Done()
 
     def survey(self, order: storage.Survey) -> Surveyed:
         blobs = filter(None, map(self.store.blobs.get, order.blobs))

@@ -13,6 +13,7 @@ from headrace.protocol.replies import Done, Failed, Gone, Reply, Usage
 from headrace.protocol.status import StoreStatus
 from headrace.service.connection import Connection
 from headrace.service.node import StoreNode
+from headrace.service.outbox import Outbox
 from headrace.service.peer import LINK_LOST, Peer
 
 log = logging.getLogger("headrace")
@@ -24,10 +25,11 @@ class StoreRegistry:
     def __init__(
         self,
         node: StoreNode | None,
+        outbox: Outbox,
         on_leave: Callable[[int, Connection], None],
         on_usage: Callable[[StoreStatus], None],
     ) -> None:
-        self.node, self._on_leave, self._on_usage = node, on_leave, on_usage
+        self.node, self._outbox, self._on_leave, self._on_usage = node, outbox, on_leave, on_usage
         if node is not None:
             node.on_usage = on_usage
         self.store_list_version = 1  # of the list of stores; clients fetch the list again when it changes
@@ -127,10 +129,21 @@ class StoreRegistry:
             if later.blobs or later.ranges:
                 self._withheld.append((store, later))
                 order.blobs = [blob for blob in order.blobs if blob not in needed]
+        self._outbox.post(self._send_discard, store, order)
+
+    def _send_discard(self, store: int, order: storage.Discard) -> None:
         if self.node is not None and store == self.node.id:
             self.node.discard(order)
         elif store in self.peers:
             self.peers[store].tell(order)
+
+    async def reclaim(self) -> None:
+        """Waits until the stores have given back the disk space of what is garbage. Any may share the ledger's disk."""
+        await self._outbox.drained()
+        answers = [peer.ask(storage.Reclaim()) for peer in list(self.peers.values())]
+        if self.node is not None:
+            await self.node.reclaim()
+        await asyncio.gather(*answers)
 
     def keep_for(self, saver: object, blobs: Container[int]) -> None:
         self._savers[saver] = blobs

@@ -89,6 +89,7 @@ class Repairs:
         keeper, address = object(), blobs.stores[source].address
         self._fleet.keep_for(keeper, set(ids))  # so that the source still has all that it said it had
         try:
+            await server.outbox.drained()  # an earlier order to discard must not come after the copy
             reply = await self._ask(source, storage.Survey(blobs=ids))
             copied = [outline.blob for outline in reply.outlines] if isinstance(reply, Surveyed) else []
             if isinstance(reply, Surveyed) and copied:

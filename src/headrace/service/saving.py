@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+from headrace.service.relief import Relief
 from headrace.settings import MIB
 from headrace.store.backend import Pieces
 from headrace.store.blobs import Blob, Store
 from headrace.store.sharing import Sharing
 
 SPILL_BATCH_BYTES = 16 * MIB
+WRITERS = 32  # most only wait, and this many can share a flush
 
 
 class Saver:
-    def __init__(self, store: Store, sharing: Sharing, threads: Executor) -> None:
-        self._store, self._sharing, self._threads = store, sharing, threads
+    def __init__(self, store: Store, sharing: Sharing) -> None:
+        self._store, self._sharing, self._threads = store, sharing, ThreadPoolExecutor(WRITERS)
+        self.relief = Relief(self.reclaim)
         self._busy: dict[Blob, asyncio.Future[None]] = {}  # blobs that are being written, or prepared for that
         self.spilling = asyncio.Lock()
 
@@ -28,6 +32,13 @@ class Saver:
         self._write(self._contents(blobs))
 
     async def save(self, blobs: list[Blob]) -> None:
+        await self.relief.persist(partial(self._save, blobs))
+
+    async def reclaim(self) -> None:
+        if self._store.backend is not None:
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._store.backend.reclaim)
+
+    async def _save(self, blobs: list[Blob]) -> None:
         while writes := {self._busy[blob] for blob in blobs if blob in self._busy}:
             await asyncio.wait(writes)
         contents = self._contents(blobs)

@@ -22,7 +22,9 @@ from headrace.service import calls
 from headrace.service.connection import Connection
 from headrace.service.journal import Journal
 from headrace.service.node import StoreNode
+from headrace.service.outbox import Outbox
 from headrace.service.registry import SWEEPS_PER_TIMEOUT, StoreRegistry
+from headrace.service.relief import Relief
 from headrace.service.router import ClientConnection, RequestRouter
 from headrace.service.turns import in_turns
 from headrace.settings import LONG_WAIT_SECONDS
@@ -42,7 +44,9 @@ class Server(RequestRouter):
     def __init__(self, ledger: Ledger, node: StoreNode | None, journal: Journal | None) -> None:
         super().__init__(node)
         self.ledger, self._journal = ledger, journal
-        self.registry = StoreRegistry(node, self._store_left, partial(self.step, ledger.store_reported))
+        self.outbox = Outbox()
+        self.registry = StoreRegistry(node, self.outbox, self._store_left, partial(self.step, ledger.store_reported))
+        self._relief = Relief(self.registry.reclaim)
         self._loop = asyncio.get_running_loop()
         self._anchors: dict[int, ClientConnection] = {}
         self._callers: dict[int, set[ClientConnection]] = {}  # by session
@@ -53,6 +57,8 @@ class Server(RequestRouter):
         self._working = False
         self._calls = calls.CallLog()
         self._stopped = False
+        if journal is not None and journal.fsync:
+            self._spawn(self._keep_committing(journal))
         if node is not None:
             self.step(ledger.store_joined, node.status(), node.inventory())
 
@@ -126,7 +132,7 @@ class Server(RequestRouter):
             return self._receive(client, command, payload)
         if isinstance(command, commands.Goodbye):
             self._end_session(client.hello.session, "released")
-            return self.answer(client, Done())
+            return self.outbox.post(self.answer, client, Done())
         if isinstance(command, commands.Save):
             return self._spawn(self._save(client))
         if isinstance(command, commands.Calls):
@@ -155,6 +161,7 @@ class Server(RequestRouter):
             saving = self.ledger.checkpoint()
             self.registry.keep_for(client.connection, saving.blobs)
             await in_turns(saving)
+            await self.outbox.drained()
         except Error as error:
             return self.answer(client, Failed.of(error))
         except Exception as error:
@@ -221,12 +228,26 @@ class Server(RequestRouter):
         if self._journal is not None:
             try:
                 self._journal.make_room(command, client.connection.last_body)
-            except OutOfSpace as error:
-                self.registry.abandon(writes)
-                return self.answer(client, Failed.of(error))
+            except OutOfSpace:
+                return self._spawn(self._run_after_relief(self._journal, client, command))
         if not isinstance(command, commands.Notice):
             self._routes[caller], client.command = client, command
         return self._handle(caller, command)
+
+    async def _run_after_relief(self, journal: Journal, client: ClientConnection, command: commands.Command) -> None:
+        request_bytes, writes = client.connection.last_body, writes_of(command)
+
+        async def make_room() -> None:
+            journal.make_room(command, request_bytes)
+
+        try:
+            await self._relief.persist(make_room)
+        except OutOfSpace as error:
+            self.registry.abandon(writes)
+            if not isinstance(command, commands.Notice):
+                self.answer(client, Failed.of(error))
+        else:
+            self.registry.abandon(writes) if client.connection.closed else self._run(client, command, writes)
 
     def _handle(self, caller: Caller, command: commands.Command) -> None:
         try:
@@ -290,12 +311,12 @@ class Server(RequestRouter):
             except Error as error:
                 # Memory is now ahead of the disk. Nobody has been told, so stopping here loses nothing promised.
                 _stop(str(error))
+            if self._journal.fsync:
+                self.outbox.note_step()
         for caller, reply in effects.replies:
             if (client := self._routes.pop(caller, None)) is not None:
-                command, began, client.command = client.command, client.began, None
-                self._reply(client, command, reply)
-                if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
-                    self._calls.note(caller.session, client.hello.worker, command, reply, began, now())
+                command, client.command = client.command, None
+                self.outbox.post(self._conclude, client, command, reply)
         for store, order in effects.garbage.items():
             self.registry.discard(store, order)
         if self._journal is not None and self._journal.overgrown:
@@ -309,6 +330,19 @@ class Server(RequestRouter):
                 self._alarm.cancel()
             self._alarm_at = deadline
             self._alarm = self._loop.call_later(min(deadline - now(), 86400.0), self._ring)
+
+    async def _keep_committing(self, journal: Journal) -> None:
+        try:
+            await self.outbox.run(journal.commit)
+        except Exception as error:  # as after a failed append
+            _stop(str(error))
+
+    def _conclude(self, client: ClientConnection, command: Any, reply: Reply) -> None:
+        if not client.connection.closed:  # or the reply would pin bytes for ever
+            hello, began = client.hello, client.began
+            self._reply(client, command, reply)
+            if type(command) in calls.KINDS:  # after the reply, so that the caller does not wait for this
+                self._calls.note(hello.session, hello.worker, command, reply, began, now())
 
     def _work(self) -> Iterator[None]:
         while self.ledger.busy and not self._stopped:

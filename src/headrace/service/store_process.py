@@ -48,6 +48,8 @@ class StoreProcess:
             self._expected = True
         elif isinstance(order, storage.Ping):
             answer(Usage(self._node.status()))
+        elif isinstance(order, storage.Reclaim):
+            self._node.spawn(self._node.reclaim(), answer)
         elif isinstance(order, (storage.Survey, storage.Copy)):
             self._node.spawn(self._copier.obey(order), answer)
         elif (reply := self._node.claim_now(order.blobs)) is not None:
