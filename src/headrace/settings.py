@@ -69,7 +69,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     metrics_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
     metrics_names: Literal["headrace", "transfer_queue"] = "headrace"
     mooncake: MooncakeSettings | None = None
-    node: str = ""  # the Ray node that this store serves; set by headrace.cluster
+    node: str = ""  # the Ray node that this process is on; set by headrace.cluster
     samplers: tuple[str, ...] = ()  # only the names; the owner runs them
 
     def __repr__(self) -> str:
@@ -90,6 +90,8 @@ def parse_settings(given: dict[str, Any]) -> Settings:
         split_address(settings.join)
         if not settings.store:
             raise InvalidArgument("a process that joins a service is a store, so store=False leaves it no job")
+        if settings.history_bytes:
+            raise InvalidArgument("history_bytes is a setting of the service that a store joins, for all its stores")
     if settings.mooncake is not None:
         split_address(settings.mooncake.master)
         if settings.store and (settings.state_dir or settings.spill_dir):

@@ -34,6 +34,8 @@ def test_sizes(text, size):
         (["--capacity", "2GiB", "--ceiling", "1GiB"], 1, "below capacity_bytes"),
         (["--listen", "7000"], 1, "expected HOST:PORT"),
         (["--fsync"], 1, "state_dir"),
+        (["--history-bytes", "1GiB"], 1, "needs a spill_dir or a state_dir"),
+        (["--history", "1GiB", "--join", "127.0.0.1:1"], 1, "the service that a store joins"),
         (["--sampler", "nameless"], 1, "NAME=MODULE:CLASS"),
         (["--secret", "hunter2"], 2, "No such option"),
     ],

@@ -1,6 +1,7 @@
 """On a real Ray cluster of two nodes."""
 
 import os
+import signal
 import urllib.request
 from pathlib import Path
 
@@ -255,11 +256,35 @@ def test_a_state_folder_resumes_on_nodes_with_new_ids(tmp_path):
         rows.put(values([0]))
         ray.get(on_second(lambda: rows.put(values([1]))).remote())
     for index, folder in enumerate(list(tmp_path.glob("store-*"))):
-        folder.rename(tmp_path / f"store-{index}")  # as another Ray cluster would have left it
+        folder.rename(tmp_path / f"store-{index:056x}")  # as another Ray cluster would have left it
     (users := tmp_path / "store-+notes").mkdir()  # sorts first
     with cluster.start(state_dir=tmp_path), headrace.connect() as client:
         assert read_all(client.partition("rows")) == [0, 1]
     assert users.is_dir()
+
+
+@pytest.mark.slow
+def test_after_a_kill_of_everything_a_state_folder_resumes_on_fewer_nodes_and_without_ray(ray_nodes, tmp_path):  # noqa: F811
+    with cluster.start(state_dir=tmp_path), headrace.connect() as client:
+        rows = client.partition("rows")
+        rows.put(values([0]))
+        ray.get(on_second(lambda: rows.put(values([1]))).remote())
+        pids = [*ledger_pids(), *store_pids(ray_nodes.head.node_id), *store_pids(ray_nodes.second.node_id)]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)  # so that none can react to another's death
+        ray.kill(ray.get_actor("headrace", namespace=NAMESPACE))
+        for pid in pids:
+            kill(pid)
+    eventually(lambda: cluster.find() is None)
+    with cluster.start(state_dir=tmp_path, node_resource="second", host_timeout=8), headrace.connect() as client:
+        assert read_all(client.partition("rows")) == [0, 1]
+        assert sorted(store.retired for store in client.status().stores) == [False, True]
+        client.partition("rows").put(values([2]))
+    with headrace.serve(state_dir=tmp_path, host_timeout=2) as service, headrace.connect(service.address) as client:
+        assert read_all(client.partition("rows")) == [0, 1, 2]
+        client.partition("rows").put(values([3]))
+    with cluster.start(state_dir=tmp_path), headrace.connect() as client:
+        assert read_all(client.partition("rows")) == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

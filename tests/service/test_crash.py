@@ -267,10 +267,3 @@ def test_each_outage_has_its_own_reconnect_timeout(serve, tmp_path):
             service = serve(state_dir=tmp_path)
         train.put(rows([4]))
         assert waiting.result()["n"].tolist() == [4]
-
-
-def test_a_folder_with_a_stores_bytes_does_not_start_without_the_store(serve, tmp_path):
-    with serve(state_dir=tmp_path) as service, headrace.connect(service.address) as client:
-        client.partition("train").put(rows([0], 64))
-    with pytest.raises(headrace.InvalidArgument, match="would be lost"):
-        serve(state_dir=tmp_path, store=False)

@@ -67,8 +67,13 @@ def serve(
     ] = None,
     max_rows: Annotated[int | None, _option("N", "Puts wait while the service has this many rows.")] = None,
     spill_dir: Annotated[str | None, _option("DIR", "Spill to this folder when memory is full.")] = None,
-    state_dir: Annotated[str | None, _option("DIR", "Keep everything here, and resume from it on a restart.")] = None,
+    state_dir: Annotated[
+        str | None, _option("DIR", "Keep everything here, and resume from it. Stores may share the ledger's.")
+    ] = None,
     fsync: Annotated[bool, typer.Option("--fsync", help="With --state-dir, survive a loss of power too.")] = False,
+    history_bytes: Annotated[
+        int | None, _size("history", "Keep this much of the rows that have gone, on each store's disk. Default: 0.")
+    ] = None,
     replicas: Annotated[int | None, _option("N", "Stores that keep each value. Default: 1.")] = None,
     host_timeout: Annotated[
         float | None, _option("SECONDS", "Silence after which a host counts as lost. Default: 30.")
@@ -104,6 +109,7 @@ def serve(
         "spill_dir": spill_dir,
         "state_dir": state_dir,
         "fsync": fsync,
+        "history_bytes": history_bytes,
         "replicas": replicas,
         "host_timeout": host_timeout,
         "metrics_port": metrics_port,

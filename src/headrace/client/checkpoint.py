@@ -196,7 +196,8 @@ def load(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
     def step(ticket: Ticket) -> Operation[None]:
         stores = expect((yield from session.ask(session.ledger, ticket, commands.Stores())), StoreList).stores
         yield from session.targets(ticket)
-        used = {store.id: store.used_bytes for store in stores if store.up and store.id in session.stores}
+        stores = [store for store in stores if store.up and not store.retired and store.id in session.stores]
+        used = {store.id: store.used_bytes for store in stores}
         if not used:
             raise Missed("any host", "none is up")
         budgets = {store.id: store.capacity_bytes for store in stores}

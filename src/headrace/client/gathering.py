@@ -86,7 +86,7 @@ def gather(
 
 def choose_sources(session: Session, ticket: Ticket, homes: dict[int, list[int]]) -> Operation[dict[int, int]]:
     """The store to read each blob from."""
-    own = (yield from session.targets(ticket))[0]
+    own = yield from session.nearest(ticket)
     return {blob: _source(session, stores, own, ticket.failures) for blob, stores in homes.items()}
 
 

@@ -28,6 +28,7 @@ from headrace.protocol import commands, handshake
 from headrace.protocol.handshake import Hello, Welcome
 from headrace.protocol.replies import AnyReply, Failed, Reply, StoreList
 from headrace.protocol.status import StoreStatus
+from headrace.service.owner import TAKEOVER_SECONDS
 from headrace.settings import split_address
 
 T = TypeVar("T")
@@ -253,7 +254,8 @@ class Session:
 
     @property
     def _store_timeout(self) -> float:
-        return 2 * self.welcome.host_timeout + GRACE_SECONDS  # by then the ledger has given it up, or we are cut off
+        """By then the ledger has given the store up or found its folder, or else we are cut off."""
+        return 2 * self.welcome.host_timeout + GRACE_SECONDS + (TAKEOVER_SECONDS if self.welcome.durable else 0)
 
     def exchange(
         self,
@@ -301,7 +303,7 @@ class Session:
             if link is None or link.address not in (store.address, self.options.address):
                 link = Link(store.address, self.credentials, self._hello("guest"))
             links[store.id] = link
-        up = [store for store in listed if store.up]
+        up = [store for store in listed if store.up and not store.retired]
         chosen = [store for store in up if store.address == self.options.store]
         if self.options.store is not None and not self._store_was_found and not chosen:
             raise NotFound(f"the service has no store at {self.options.store}")
@@ -323,6 +325,11 @@ class Session:
         if not self._targets:
             raise Missed("any host", "none is up")
         return self._targets
+
+    def nearest(self, ticket: Ticket) -> Operation[int]:
+        """The store to prefer for reads. 0 if all that are up are retired."""
+        yield from self._refresh_stores(ticket)
+        return self._targets[0] if self._targets else 0
 
     def link(self, store: int) -> Link:
         link = self._links.get(store)

@@ -8,10 +8,8 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,7 +24,7 @@ from headrace.settings import join_address, split_address
 log = logging.getLogger("headrace")
 
 CHECK_SECONDS = 0.5  # Ray has no public way to wait for a new node, or for the death of an actor
-_LEDGER_ONLY = ("listen", "advertise", "metrics_port", "replicas", "max_rows", "host_timeout")
+_LEDGER_ONLY = ("listen", "advertise", "metrics_port", "replicas", "max_rows", "host_timeout", "history_bytes")
 
 
 @dataclass(frozen=True)
@@ -57,16 +55,6 @@ def _own_ip() -> str:
     return next(str(each["NodeManagerAddress"]).strip("[]") for each in ray.nodes() if each["NodeID"] == node)
 
 
-def store_folder(state_dir: Path, node: str, live: Collection[str]) -> Path:
-    """This node's folder. Ray never reuses a node's id, so a new node takes over the folder of a dead one."""
-    own = state_dir / f"store-{node}"
-    for other in sorted(file.parent for file in state_dir.glob("store-*/identity.json")):
-        if not own.exists() and other.name.removeprefix("store-") not in live:
-            with suppress(OSError):  # another new node was quicker
-                other.rename(own)
-    return own
-
-
 class StoreSupervisor:
     def __init__(self, plan: Plan, ledger: Endpoint, retry_start: bool) -> None:
         self._node, self._ip = ray.get_runtime_context().get_node_id(), _own_ip()
@@ -80,10 +68,7 @@ class StoreSupervisor:
             self._problem = error
 
     def _launch(self) -> Service:
-        settings: dict[str, Any] = dict(self._settings, listen=join_address(self._ip, 0))
-        if "state_dir" in settings:
-            settings["state_dir"] = store_folder(Path(settings["state_dir"]), self._node, _live_nodes())
-        return serve(**settings)
+        return serve(**self._settings, listen=join_address(self._ip, 0))
 
     def problem(self) -> Error | None:
         return self._problem
@@ -137,13 +122,11 @@ class LedgerSupervisor:
         return self._plan.starter
 
     def _launch(self) -> Service:
-        ip = _own_ip()
-        settings = {"listen": join_address(ip, 0), **self._plan.settings, "store": False}
+        ip, node = _own_ip(), ray.get_runtime_context().get_node_id()
+        settings = {"listen": join_address(ip, 0), **self._plan.settings, "store": False, "node": node}
         with suppress(ValueError):  # a host name
             if ipaddress.ip_address(split_address(settings["listen"])[0]).is_unspecified:
                 settings.setdefault("advertise", ip)
-        if "state_dir" in settings:
-            settings["state_dir"] = Path(settings["state_dir"], "ledger")
         if self._endpoint is not None and self._endpoint.metrics is not None:
             settings["metrics_port"] = split_address(self._endpoint.metrics)[1]
         try:

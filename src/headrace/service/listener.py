@@ -134,6 +134,10 @@ class Listener:
         elif not hmac.compare_digest(hello.proof, handshake.prove(self._secret, b"client", nonce, hello.nonce)):
             raise AuthenticationError("the secret is wrong")
 
+    def hang_up(self) -> None:
+        for connection in self.connections.copy():
+            connection.close()
+
     def close(self) -> None:
         self._spare.close()
         for sock in self._sockets:

@@ -17,12 +17,15 @@ from msgspec.structs import replace
 
 from headrace.errors import AuthenticationError, InvalidArgument, Unavailable
 from headrace.ledger import Ledger
+from headrace.ledger.commands import stores
 from headrace.protocol.handshake import Started, Welcome
 from headrace.protocol.status import StoreStatus
+from headrace.service import layout
 from headrace.service.folder import Identity, StateFolder, new_id
 from headrace.service.journal import Journal
 from headrace.service.listener import Listener
 from headrace.service.node import StoreNode
+from headrace.service.orphans import Orphans
 from headrace.service.owner import TAKEOVER_SECONDS
 from headrace.service.peer import dial
 from headrace.service.registry import SWEEPS_PER_TIMEOUT
@@ -30,7 +33,7 @@ from headrace.service.repair import Repairs
 from headrace.service.router import RequestRouter
 from headrace.service.server import Server, now
 from headrace.service.store_process import StoreProcess
-from headrace.settings import SECRET_VARIABLE, Settings, budget, join_address, memory_limit, split_address
+from headrace.settings import GIB, SECRET_VARIABLE, Settings, budget, join_address, memory_limit, split_address
 from headrace.store.backend import Backend
 from headrace.store.blobs import Store
 from headrace.store.disk import Disk, ScratchDisk
@@ -81,10 +84,6 @@ async def _sweep(router: RequestRouter, interval: float) -> None:
             router.node.rest(now())
 
 
-def _folder(settings: Settings, role: str, cleanup: ExitStack) -> StateFolder | None:
-    return None if settings.state_dir is None else cleanup.enter_context(StateFolder(Path(settings.state_dir), role))
-
-
 def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Listener:
     host, port = split_address(settings.listen)
     try:
@@ -97,13 +96,21 @@ def _listen(settings: Settings, identity: Identity, cleanup: ExitStack) -> Liste
     return listener
 
 
-def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitStack) -> StoreNode:
+def _node(
+    settings: Settings,
+    folder: StateFolder | None,
+    identity: Identity,
+    address: str,
+    cleanup: ExitStack,
+    retired: bool = False,
+) -> StoreNode:
     backend: Backend | None = None
+    if retired:
+        settings = replace(settings, mooncake=None, capacity_bytes=GIB, ceiling_bytes=GIB, node="")
     capacity, ceiling = budget(settings)
     try:
-        if settings.state_dir is not None:
-            state = Path(settings.state_dir)
-            backend = Disk(state / "blobs", settings.fsync)  # what is there has no need to spill
+        if folder is not None:  # what is there has no need to spill
+            backend = Disk(folder.path / "blobs", settings.fsync, confirm=folder.owner.confirm)
         elif settings.spill_dir is not None:
             backend = ScratchDisk(Path(settings.spill_dir))
     except OSError as error:
@@ -122,14 +129,15 @@ def _node(settings: Settings, identity: Identity, address: str, cleanup: ExitSta
         durable=settings.state_dir is not None,
         shared=settings.mooncake is not None,
         node=settings.node,
+        retired=retired,
     )
     return StoreNode(Store(capacity, ceiling, backend), status, settings.fsync)
 
 
 async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
-    folder = _folder(settings, "ledger", cleanup)
-    if folder is not None and not settings.store and any(folder.path.glob("blobs/*")):
-        raise InvalidArgument(f"{folder.path} holds a store's bytes too, whose rows would be lost without that store")
+    state_dir, folder = Path(settings.state_dir or ""), None
+    if settings.state_dir is not None:
+        folder = cleanup.enter_context(StateFolder(layout.ledger_folder(state_dir, bool(settings.node)), "ledger"))
     identity = folder.identity if folder else Identity()
     listener = _listen(settings, identity, cleanup)
     secret = settings.secret or os.environ.get(SECRET_VARIABLE) or identity.secret
@@ -144,12 +152,19 @@ async def _start_ledger(settings: Settings, cleanup: ExitStack) -> _Running:
         ledger.resume(now())
     if settings.mooncake is not None and settings.mooncake.start_master:
         cleanup.enter_context(own_master(settings.mooncake.master))
-    node = _node(settings, identity, address, cleanup) if settings.store else None
+    node, own = None, ledger.state.blobs.stores.get(identity.store)
+    if settings.store or (own is not None and own.durable and own.stored_bytes):  # an earlier run had a store here
+        node = _node(settings, folder, identity, address, cleanup, retired=not settings.store)
     server = Server(ledger, node, journal)
     cleanup.callback(server.stop)
-    if folder is not None and folder.owner.took_over:  # its stores have probably moved too, and must wait as it did
+    if folder is not None:
+        orphans = Orphans(server, state_dir, lambda left, undo: _retire(settings, secret, welcome, address, left, undo))
+        cleanup.callback(orphans.stop)
+        server.wait_for_store = orphans.wait_for
+        # After a takeover, its stores have probably moved too, and must wait as it did.
+        grace = settings.host_timeout + (TAKEOVER_SECONDS if folder.owner.took_over else 0)
         for store in [store.id for store in ledger.state.blobs.stores.values() if not store.up]:
-            server.step(ledger.store_down, store, settings.host_timeout + TAKEOVER_SECONDS)
+            stores.store_down(ledger.state, store, orphans.wait_for(store, grace))  # no tick until all have their time
     server.step(ledger.tick)
     cleanup.callback(server.registry.announce_shutdown)
     metrics_port = None
@@ -175,8 +190,9 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     ledger = settings.join or ""
     if settings.metrics_port is not None:
         raise InvalidArgument("metrics_port is a setting of the service that a store joins, which reports every store")
-    folder = _folder(settings, "store", cleanup)
-    known = folder.identity if folder and not folder.is_new else None
+    state_dir, folder, known = Path(settings.state_dir or ""), None, None
+    if settings.state_dir is not None:
+        known = layout.identity_in(state_dir, bool(settings.node))
     given = settings.secret or os.environ.get(SECRET_VARIABLE)
     stranger = InvalidArgument(f"{settings.state_dir} holds the bytes of another service than the one at {ledger}")
     try:
@@ -189,6 +205,12 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
         raise InvalidArgument(f"{ledger} is a store; join the service that it joined")
     if known is not None and known.service != theirs.service:
         raise stranger
+    if settings.state_dir is not None:
+        sock.close()  # the wait for a folder may be long
+        folder = cleanup.enter_context(_store_folder(state_dir, bool(settings.node)))
+        sock, theirs, secret = await dial(ledger, secret)
+        if not folder.is_new and folder.identity.service != theirs.service:
+            raise stranger
     identity, route = folder.identity if folder else Identity(), sock.getsockname()[0]
     if settings.listen == Settings().listen:  # whoever reaches the ledger can reach this host the same way
         settings = replace(settings, listen=join_address(route, 0))
@@ -196,11 +218,43 @@ async def _start_store(settings: Settings, cleanup: ExitStack) -> _Running:
     if folder is not None:
         folder.save(replace(identity, service=theirs.service, secret=secret, port=listener.port))
     address = listener.address(settings.advertise, route)
-    node = _node(settings, replace(identity, service=theirs.service), address, cleanup)
-    router, process = RequestRouter(node), StoreProcess(node, ledger, secret, theirs)
+    node = _node(settings, folder, replace(identity, service=theirs.service), address, cleanup)
+    router, welcome = _open_store(node, listener, secret, theirs, ledger)
+    process = StoreProcess(node, ledger, secret, theirs)
+    await process.join(sock)
+    return _Running(router, Started(address, secret), welcome, process.stay())
+
+
+def _store_folder(state_dir: Path, on_ray: bool) -> StateFolder:
+    """On Ray the path may be local to each node, so that no ledger is to be seen in it."""
+    if on_ray or ((found := layout.identity_in(state_dir)) is not None and found.role == "ledger"):
+        return layout.folder_for_store(state_dir)
+    return StateFolder(state_dir, "store")
+
+
+def _open_store(
+    node: StoreNode, listener: Listener, secret: str, theirs: Welcome, ledger: str
+) -> tuple[RequestRouter, Welcome]:
+    router = RequestRouter(node)
     welcome = replace(
         theirs, secret=None, ledger=False, store=node.id, arena=new_id(), metrics_port=None, joined=ledger
     )
     listener.start(secret, welcome, node.store.arena.fd, router.admit)
-    await process.join(sock)
-    return _Running(router, Started(address, secret), welcome, process.stay())
+    return router, welcome
+
+
+async def _retire(
+    settings: Settings, secret: str, theirs: Welcome, ledger: str, folder: StateFolder, cleanup: ExitStack
+) -> StoreProcess:
+    """A store in the ledger's process, on a port of its own, for a folder that no other store has taken."""
+    folder.save(folder.identity)
+    listener = Listener(join_address(split_address(settings.listen)[0], 0))
+    cleanup.callback(listener.close)
+    address = listener.address(settings.advertise)
+    node = await asyncio.to_thread(_node, settings, folder, folder.identity, address, cleanup, retired=True)
+    if node.store.arena.fd is not None:
+        cleanup.callback(os.close, node.store.arena.fd)
+    router, _ = _open_store(node, listener, secret, theirs, ledger)
+    cleanup.callback(listener.hang_up)
+    cleanup.callback(asyncio.create_task(_sweep(router, theirs.host_timeout / SWEEPS_PER_TIMEOUT)).cancel)
+    return StoreProcess(node, ledger, secret, theirs)

@@ -34,12 +34,14 @@ class StoreRegistry:
             node.on_usage = on_usage
         self.store_list_version = 1  # of the list of stores; clients fetch the list again when it changes
         self.peers: dict[int, Peer] = {}
+        self._retired = {node.id} if node is not None and node.status().retired else set()
         self.replicas = 1
         self.needs_repair = asyncio.Event()  # some blob may have fewer copies than it could
         self._savers: dict[object, Container[int]] = {}  # the blobs that each checkpoint or repair has yet to read
         self._withheld: list[tuple[int, storage.Discard]] = []
 
-    def join(self, store: int, connection: Connection) -> None:
+    def join(self, store: int, connection: Connection, retired: bool) -> None:
+        (self._retired.add if retired else self._retired.discard)(store)
         old, self.peers[store] = self.peers.get(store), Peer(connection)
         self.peers[store].on_news = self._hear
         if old is not None:
@@ -51,6 +53,7 @@ class StoreRegistry:
     def _left(self, store: int, connection: Connection) -> None:
         if self.peers[store].connection is connection:
             del self.peers[store]
+            self._retired.discard(store)
             self.store_list_version += 1
             self._on_leave(store, connection)
             self.needs_repair.set()
@@ -103,7 +106,7 @@ class StoreRegistry:
         return next(refusals, Gone())
 
     def _count_copies(self, writes: list[Write]) -> None:
-        possible = min(self.replicas, len(self.peers) + (self.node is not None))
+        possible = min(self.replicas, len(self.peers) + (self.node is not None) - len(self._retired))
         if any(len(write.stores) < possible for write in writes):
             self.needs_repair.set()
 

@@ -63,7 +63,8 @@ class Repairs:
         for blob in reversed(blobs.by_id.values()):  # the newest will be needed longest
             if len(blob.homes) >= self._replicas:
                 continue
-            sources, others = [s for s in blob.homes if s in up], [s for s in up if s not in blob.homes]
+            sources = [s for s in blob.homes if s in up]
+            others = [s for s in up if s not in blob.homes and not up[s].retired]
             roomy = [s for s in others if up[s].spills or free[s] >= blob.live]
             if sources and roomy:
                 target = max(roomy, key=free.__getitem__)

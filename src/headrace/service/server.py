@@ -57,6 +57,7 @@ class Server(RequestRouter):
         self._working = False
         self._calls = calls.CallLog()
         self._stopped = False
+        self.wait_for_store: Callable[[int, float, bool], float] = lambda store, grace, silent: grace  # see `Orphans`
         if journal is not None and journal.fsync:
             self._spawn(self._keep_committing(journal))
         if node is not None:
@@ -111,7 +112,7 @@ class Server(RequestRouter):
         log.warning("the store at %s %s", status.address, "went silent" if connection.timed_out else "has gone")
         # One that keeps its bytes on disk may be restarting; one that is silent has had its time already.
         grace = self.ledger.settings.host_timeout if status.durable and not connection.timed_out else 0.0
-        self.step(self.ledger.store_down, store, grace)
+        self.step(self.ledger.store_down, store, self.wait_for_store(store, grace, connection.timed_out))
         if connection.timed_out and connection.remote_ip is not None:
             for anchor in [a for a in self._anchors.values() if a.connection.remote_ip == connection.remote_ip]:
                 anchor.connection.timed_out = True
@@ -174,7 +175,7 @@ class Server(RequestRouter):
             raise InvalidArgument("that store is this process's own")
         client.connection.send(Done(), client.call or 0)
         del self.clients[client.connection]
-        self.registry.join(command.store.id, client.connection)
+        self.registry.join(command.store.id, client.connection, command.store.retired)
         self.step(self.ledger.store_joined, command.store, set(command.blobs))
 
     def _receive(self, client: ClientConnection, command: Any, payload: int) -> None:

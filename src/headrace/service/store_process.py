@@ -21,7 +21,7 @@ log = logging.getLogger("headrace")
 
 class StoreProcess:
     def __init__(self, node: StoreNode, ledger: str, secret: str, welcome: Welcome) -> None:
-        self._node, self._ledger, self._secret, self._welcome = node, ledger, secret, welcome
+        self.node, self._ledger, self._secret, self._welcome = node, ledger, secret, welcome
         self._copier = Copier(node, secret)
         self._lost = asyncio.Event()
         self._expected = False
@@ -29,11 +29,11 @@ class StoreProcess:
     async def join(self, sock: socket.socket) -> None:
         connection = Connection(sock, lambda *_: None)
         self._lost.clear()
-        self._node.on_usage = lambda status: connection.send(Usage(status), slot=RESPONSE)
+        self.node.on_usage = lambda status: connection.send(Usage(status), slot=RESPONSE)
         self._expected = False
         connection.on_close.append(lambda _: self._lost.set())
         peer = Peer(connection, partial(self._obey, connection))
-        reply = await peer.ask(storage.Join(store=self._node.status(), blobs=self._node.inventory()))
+        reply = await peer.ask(storage.Join(store=self.node.status(), blobs=self.node.inventory()))
         if isinstance(reply, Failed):
             connection.close()
             raise reply.error()
@@ -43,19 +43,19 @@ class StoreProcess:
             connection.send(reply, call, RESPONSE)
 
         if isinstance(order, storage.Discard):
-            self._node.discard(order)
+            self.node.discard(order)
         elif isinstance(order, storage.ShuttingDown):
             self._expected = True
         elif isinstance(order, storage.Ping):
-            answer(Usage(self._node.status()))
+            answer(Usage(self.node.status()))
         elif isinstance(order, storage.Reclaim):
-            self._node.spawn(self._node.reclaim(), answer)
+            self.node.spawn(self.node.reclaim(), answer)
         elif isinstance(order, (storage.Survey, storage.Copy)):
-            self._node.spawn(self._copier.obey(order), answer)
-        elif (reply := self._node.claim_now(order.blobs)) is not None:
+            self.node.spawn(self._copier.obey(order), answer)
+        elif (reply := self.node.claim_now(order.blobs)) is not None:
             answer(reply)
         else:
-            self._node.spawn(self._node.claim(order.blobs), answer)
+            self.node.spawn(self.node.claim(order.blobs), answer)
 
     async def stay(self) -> None:
         """Returns when the ledger has gone for good."""
