@@ -3,11 +3,12 @@ BIN := .venv/bin
 STAMP := .venv/.installed
 
 PEER := .envs/transfer-queue
+STRAW := .envs/straw-queue
 VERL := .envs/verl
 TRL := .envs/trl
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-step bench-calls bench-more bench-ledger bench-verl
+.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-step bench-calls bench-more bench-durable bench-ledger bench-verl
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
@@ -39,6 +40,9 @@ bench-more: $(STAMP)
 	$(BIN)/python -m benchmarks.picking
 	$(BIN)/python -m benchmarks.pipelining
 
+bench-durable: $(STAMP) $(STRAW)/.installed
+	$(BIN)/python -m benchmarks.durable --peer $(STRAW)/bin/python $(ARGS)
+
 bench-ledger: $(STAMP)
 	$(BIN)/python -m benchmarks.ledger $(ARGS)
 
@@ -62,6 +66,12 @@ $(PEER)/.installed:
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install -q $(TORCH)
 	$(PEER)/bin/pip install -q -c constraints.txt TransferQueue==0.1.11
+	touch $@
+
+$(STRAW)/.installed:
+	$(PYTHON) -m venv $(STRAW)
+	$(STRAW)/bin/pip install -q $(TORCH)
+	$(STRAW)/bin/pip install -q -c constraints.txt straw-queue==0.1.6
 	touch $@
 
 # Each trainer has its own environment, with its own release of transformers. The slow tests use them too.

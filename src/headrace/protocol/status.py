@@ -59,16 +59,22 @@ class StoreStatus(Struct, kw_only=True):
     saved_bytes: int = 0  # of `stored_bytes` that take no room, because another value has the same bytes
     pinned_bytes: int = 0  # in memory only because zero-copy results map them
     kept_bytes: int = 0  # of `stored_bytes` that only marks or the history keep
+    kept_room_bytes: int = 0  # the room that those take, in memory or on disk, with shared bytes counted once
     retired: bool = False  # it only serves what an earlier store left in its folder, and takes no writes
     shared: bool = False  # reads other stores' blobs itself, through Mooncake
     node: str = ""  # its Ray node's id, if headrace.cluster started it
 
     @property
+    def has_disk(self) -> bool:
+        return self.spills or self.durable
+
+    @property
     def used_bytes(self) -> int:
         """What counts against the budget. The ledger counts `stored_bytes`, and hears the rest a moment late."""
         if not self.saved_bytes and not self.pinned_bytes:
-            return self.stored_bytes
-        return max(self.stored_bytes - self.saved_bytes + self.pinned_bytes, self.memory_bytes + self.spilled_bytes)
+            return self.stored_bytes - (self.kept_bytes if self.has_disk else 0)
+        held = max(self.stored_bytes - self.saved_bytes + self.pinned_bytes, self.memory_bytes + self.spilled_bytes)
+        return max(0, held - (self.kept_room_bytes if self.has_disk else 0))
 
 
 class ServiceStatus(Struct, kw_only=True):

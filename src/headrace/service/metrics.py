@@ -210,6 +210,7 @@ def _service(status: ServiceStatus) -> Iterator[Metric]:
         ("spilled_bytes", "Bytes that are only on disk."),
         ("saved_bytes", "Bytes of live cells that take no room, because another value has the same bytes."),
         ("pinned_bytes", "Memory that only zero-copy results keep."),
+        ("kept_bytes", "Of the stored bytes, those that only marks or the history keep."),
     ):
         yield _gauge(
             f"headrace_store_{name}", text, ["store"], [([s.address], getattr(s, name)) for s in status.stores]

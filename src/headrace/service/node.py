@@ -19,6 +19,7 @@ from headrace.service.connection import Connection
 from headrace.service.reads import Reads
 from headrace.service.saving import Saver
 from headrace.service.sharer import Sharer
+from headrace.service.shelving import Shelver
 from headrace.settings import INLINE_BYTES, format_bytes
 from headrace.store.blobs import Blob, Store
 from headrace.store.files import is_full_disk
@@ -46,6 +47,7 @@ class StoreNode:
         self._sharing = Sharing(store)
         self.sharer = Sharer(self._sharing, self._changed)
         self._saver = Saver(store, self._sharing)
+        self._shelver = Shelver(store, self._sharing, self.sharer, self._saver, self._changed)
         self.reads = Reads(store, self._sharing, self._threads, self._changed)
         self.on_usage: Callable[[StoreStatus], None] = lambda _: None
         self._report: asyncio.TimerHandle | None = None
@@ -57,7 +59,7 @@ class StoreNode:
     def status(self) -> StoreStatus:
         status, arena = self._status, self.store.arena
         status.memory_bytes, status.resident_bytes = arena.used, arena.resident
-        status.spilled_bytes = self.store.spilled
+        status.spilled_bytes, status.kept_room_bytes = self.store.spilled, self.store.kept_room
         status.saved_bytes, status.pinned_bytes = self._sharing.saved, arena.mapped.kept
         self._reported_uncounted = bool(status.saved_bytes or status.pinned_bytes)
         return status
@@ -124,10 +126,13 @@ class StoreNode:
 
     def has_room(self, nbytes: int, overdraw: bool) -> bool:
         store = self.store
-        if overdraw:
-            return store.arena.used + nbytes <= store.ceiling
-        # What a restart left on disk counts against the budget, unless the disk is meant as an overflow.
-        return store.arena.used + (0 if self._status.spills else store.spilled) + nbytes <= store.capacity
+        if store.kept_room and self._status.durable:
+            self._saver.evict_kept(store.capacity - nbytes)
+        if store.arena.used + nbytes > store.ceiling:
+            return False
+        # Live rows that lie only on disk count against the budget, unless the disk is meant as an overflow.
+        elsewhere = store.spilled - store.kept_room if self._status.durable and not self._status.spills else 0
+        return overdraw or store.arena.used + elsewhere + nbytes <= store.capacity
 
     def create(self, connection: Connection, blob: int, nbytes: int) -> tuple[list[int], list[int]]:
         made = self.store.create(blob, nbytes)
@@ -266,6 +271,10 @@ class StoreNode:
                 self._owners.pop(blob, None)
                 self.sharer.backlog.pop(blob, None)
                 self._sharing.free(blob)
+        for blob, nbytes in order.kept.items():
+            self.store.keep(blob, nbytes)
+        if self.store.wholly_kept and self._status.has_disk:
+            self._shelver.wake()
         self._changed()
 
     async def reclaim(self) -> Reply:

@@ -59,18 +59,29 @@ class Saver:
         async with self.spilling:
             while (excess := min(store.arena.used - target, SPILL_BATCH_BYTES)) > 0:
                 batch = []
-                for blob in (blob for blob in store.spillable.values() if not blob.pins):
+                for blob in (blob for blob in store.coldest_first() if not blob.pins):
                     batch.append(blob)
                     if (excess := excess - blob.live) <= 0:
                         break
                 if not batch:
                     return
-                try:
-                    await self.save(batch)
-                finally:
-                    for blob in batch:
-                        if blob.saved:
-                            store.evict(blob)
+                await self.move_out(batch)
+
+    async def move_out(self, blobs: list[Blob]) -> None:
+        try:
+            await self.save(blobs)
+        finally:
+            for blob in blobs:
+                if blob.saved:
+                    self._store.evict(blob)
+
+    def evict_kept(self, target: int) -> None:
+        """As `spill`, for a durable store, but only of blobs with kept bytes. They need no writing."""
+        store = self._store
+        while store.arena.used > target:
+            if (blob := next((each for each in store.kept_first() if each.saved and not each.pins), None)) is None:
+                return
+            store.evict(blob)
 
     def _contents(self, blobs: Iterable[Blob]) -> list[tuple[Blob, Pieces, bytes]]:
         unsaved = (blob for blob in blobs if not blob.saved and not blob.freed)

@@ -6,9 +6,11 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from headrace.errors import InvalidArgument
 from headrace.protocol.framing import pairs, triples
+from headrace.protocol.storage import KEPT_WHOLE
 from headrace.store.arena import ALIGNMENT, Arena
 from headrace.store.backend import Backend, Pieces
 from headrace.store.extents import round_up
@@ -27,6 +29,15 @@ class Blob:
     trimmed: bool = False  # since the backend last heard
     pins: int = 0
     unwanted: list[tuple[int, int]] = field(default_factory=list)  # places to release once nobody reads
+    kept: int = 0  # how many of its bytes only marks or the history keep, or KEPT_WHOLE
+
+    @property
+    def is_wholly_kept(self) -> bool:
+        return self.kept == KEPT_WHOLE
+
+    @property
+    def kept_room(self) -> int:
+        return self.live if self.is_wholly_kept else min(self.kept, self.live)
 
 
 class Missing(Exception):
@@ -40,6 +51,9 @@ class Store:
         self.blobs: dict[int, Blob] = {}
         self.spillable: OrderedDict[int, Blob] = OrderedDict()  # complete and resident, coldest first
         self.spilled = 0
+        self.wholly_kept: OrderedDict[int, Blob] = OrderedDict()  # of the spillable
+        self.partly_kept: OrderedDict[int, Blob] = OrderedDict()
+        self.kept_room = 0  # in memory or not
         for blob, size in (backend.inventory() if backend else {}).items():
             self.blobs[blob] = Blob(blob, size, [(0, size, 0)], size, resident=False, claimed=True, saved=True)
             self.spilled += size
@@ -69,6 +83,27 @@ class Store:
         """Makes it the last to spill."""
         if blob_id in self.spillable:
             self.spillable.move_to_end(blob_id)
+
+    def keep(self, blob_id: int, nbytes: int) -> None:
+        if (blob := self.blobs.get(blob_id)) is None:
+            return
+        self.kept_room -= blob.kept_room
+        self._unlist_kept(blob)
+        blob.kept = nbytes
+        self.kept_room += blob.kept_room
+        if nbytes and blob_id in self.spillable:
+            (self.wholly_kept if blob.is_wholly_kept else self.partly_kept)[blob_id] = blob
+
+    def _unlist_kept(self, blob: Blob) -> None:
+        if blob.kept:
+            (self.wholly_kept if blob.is_wholly_kept else self.partly_kept).pop(blob.id, None)
+
+    def kept_first(self) -> Iterator[Blob]:
+        """The spillable blobs that marks or the history have a part in, in the order in which they should go."""
+        return chain(self.wholly_kept.values(), self.partly_kept.values())
+
+    def coldest_first(self) -> Iterator[Blob]:
+        return chain(self.kept_first(), (blob for blob in self.spillable.values() if not blob.kept))
 
     def extents(self, blob: Blob, offset: int, size: int, found: list[int] | None = None) -> list[int]:
         """Adds the (place, size) pairs of a range to `found`."""
@@ -146,9 +181,11 @@ class Store:
         blob = self.blobs.get(blob_id)
         if blob is None:
             return
+        self.kept_room -= blob.kept_room
         for offset, size in pairs(ranges):
             for place, length in _cut(blob.pieces, offset, offset + size):
                 self._let_go(blob, place, length)
+        self.kept_room += blob.kept_room
         blob.trimmed = True
         if not blob.pins:
             self._collect(blob)
@@ -158,6 +195,9 @@ class Store:
         if blob is None:
             return
         self.spillable.pop(blob_id, None)
+        if blob.kept:
+            self.kept_room -= blob.kept_room
+            self._unlist_kept(blob)
         for _, size, place in blob.pieces:
             self._let_go(blob, place, size)
         blob.pieces, blob.freed = [], True
@@ -167,6 +207,7 @@ class Store:
     def evict(self, blob: Blob) -> None:
         """Drops from memory a blob that the backend has."""
         if self.spillable.pop(blob.id, None) is not None:
+            self._unlist_kept(blob)
             blob.unwanted += [(place, size) for _, size, place in blob.pieces]
             blob.resident = False
             self.spilled += blob.live

@@ -43,6 +43,10 @@ class Sharing:
     def lenders(self) -> Collection[int]:
         return self._lent
 
+    @property
+    def borrowers(self) -> Collection[int]:
+        return self._links
+
     def share(self, blob: Blob, buffers: list[int]) -> Iterator[None]:
         """Long work, in slices. The blob must be complete. `buffers` are (offset, size) pairs, each within one cell."""
         if blob.id in self._buffers or self.is_gone(blob):

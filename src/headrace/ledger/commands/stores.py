@@ -43,7 +43,14 @@ def _repeat_trims(state: State, store: int) -> None:
 def store_reported(state: State, usage: StoreStatus) -> None:
     """No fact records these figures: a store that joins brings them."""
     if (store := state.blobs.stores.get(usage.id)) is not None:
-        for name in ("memory_bytes", "resident_bytes", "spilled_bytes", "saved_bytes", "pinned_bytes"):
+        for name in (
+            "memory_bytes",
+            "resident_bytes",
+            "spilled_bytes",
+            "saved_bytes",
+            "pinned_bytes",
+            "kept_room_bytes",
+        ):
             setattr(store, name, getattr(usage, name))
         state.blobs.relieved.add(store.id)
 
