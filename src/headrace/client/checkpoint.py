@@ -30,7 +30,7 @@ from headrace.protocol.framing import pairs, triples
 from headrace.protocol.replies import Done, Gone, Saved, StoreList, Surveyed
 from headrace.protocol.types import Positive
 from headrace.settings import FORMAT
-from headrace.store.disk import write_synced
+from headrace.store.files import write_synced
 from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
 MANIFEST, SNAPSHOT = "manifest.json", "rows.msgpack"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from headrace.errors import CorruptData, Error, InvalidArgument, OutOfSpace, Unavailable
 from headrace.service.owner import Owner
 from headrace.settings import FORMAT
-from headrace.store.disk import sync_folder, write_synced
+from headrace.store.files import sync_folder, write_synced
 
 IDENTITY = "identity.json"
 

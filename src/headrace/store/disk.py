@@ -20,12 +20,10 @@ from headrace.store import records
 from headrace.store.backend import Pieces
 from headrace.store.catalog import Catalog
 from headrace.store.checked import Mismatch
-from headrace.store.files import sync_folder, write_at, write_synced
+from headrace.store.files import sync_folder
 from headrace.store.locks import PLACE, host_name, place, try_lock
 from headrace.store.packs import Lane, Pack
 from headrace.store.tidying import Tidier
-
-__all__ = ["Disk", "ScratchDisk", "blob_ids", "sync_folder", "write_at", "write_synced"]
 
 log = logging.getLogger("headrace")
 

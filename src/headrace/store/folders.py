@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.errors import InvalidArgument
-from headrace.store.disk import sync_folder
+from headrace.store.files import sync_folder
 
 # Returns everything in a folder, or raises `Foreign`. What proves that the folder is ours comes last, so that a
 # removal that is interrupted leaves a folder that the next save still knows.

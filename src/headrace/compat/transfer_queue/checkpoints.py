@@ -18,7 +18,7 @@ from headrace.client.session import Session
 from headrace.compat.transfer_queue.address import Rules
 from headrace.compat.transfer_queue.picking import call_hook
 from headrace.errors import CorruptData, InvalidType, NoCheckpoint
-from headrace.store.disk import write_synced
+from headrace.store.files import write_synced
 from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
 METADATA, STATE, SAMPLER_STATE = "metadata.json", "headrace", "sampler_state.pkl"
