@@ -59,7 +59,7 @@ def journal_no_tags(self, fact):
         self.recorded.append(fact)
 
 
-def free_shared_cell(self, place, sharers, start, stop):
+def free_shared_cell(self, place, sharers, start, stop, keep):
     self.release(place.chunk, place.position(start), 1)
 
 

@@ -14,7 +14,7 @@ from headrace.client.rows import names
 from headrace.client.session import Options
 from headrace.protocol import commands
 from headrace.protocol.options import Gate, PartitionSettings, Ratio
-from headrace.protocol.replies import Report
+from headrace.protocol.replies import Done, Report, Texts
 from headrace.protocol.status import ServiceStatus
 
 P = TypeVar("P", bound=PartitionOperations[Any])
@@ -107,6 +107,29 @@ class ClientOperations(Generic[P]):
         """Replaces all state with a checkpoint's, wholly or not at all."""
         return checkpoint.load(self._handle.session, path)
 
+    def _mark(self, name: str) -> Operation[None]:
+        """Names this moment, so that `rewind` can return to it. It copies no values. Using a name again moves it."""
+        yield from self._handle.session.call(commands.Mark(name=name), Done)
+
+    def _marks(self) -> Operation[list[str]]:
+        """Their names, oldest first."""
+        return (yield from self._handle.session.call(commands.Marks(), Texts)).values
+
+    def _unmark(self, name: str) -> Operation[None]:
+        """Lets go of what only that mark kept."""
+        yield from self._handle.session.call(commands.Unmark(name=name), Done)
+
+    def _rewind(self, name: str, tasks: Iterable[str] | None = None) -> Operation[None]:
+        """Returns to a mark, and removes the later ones.
+
+        Args:
+            name: The mark.
+            tasks: Only these tasks' work, and the versions, go back. Each task then gets the batches that it has had
+                since the mark again. By default, everything is as it was at the mark.
+        """
+        command = commands.Rewind(name=name, tasks=None if tasks is None else names(tasks, "tasks"))
+        yield from self._handle.session.call(command, Done)
+
     def _close(self) -> Operation[None]:
         """Releases this client's leases, and ends its private service if it has one."""
         yield Offload(self._handle.session.close)
@@ -122,6 +145,10 @@ class Client(ClientOperations[Partition]):
     status = blocking(ClientOperations[Partition]._status)
     save = blocking(ClientOperations[Partition]._save)
     load = blocking(ClientOperations[Partition]._load)
+    mark = blocking(ClientOperations[Partition]._mark)
+    marks = blocking(ClientOperations[Partition]._marks)
+    unmark = blocking(ClientOperations[Partition]._unmark)
+    rewind = blocking(ClientOperations[Partition]._rewind)
     close = blocking(ClientOperations[Partition]._close)
 
     def __enter__(self) -> Client:
@@ -141,6 +168,10 @@ class AsyncClient(ClientOperations[AsyncPartition]):
     status = awaitable(ClientOperations[AsyncPartition]._status)
     save = awaitable(ClientOperations[AsyncPartition]._save)
     load = awaitable(ClientOperations[AsyncPartition]._load)
+    mark = awaitable(ClientOperations[AsyncPartition]._mark)
+    marks = awaitable(ClientOperations[AsyncPartition]._marks)
+    unmark = awaitable(ClientOperations[AsyncPartition]._unmark)
+    rewind = awaitable(ClientOperations[AsyncPartition]._rewind)
     close = awaitable(ClientOperations[AsyncPartition]._close)
 
     async def __aenter__(self) -> AsyncClient:

@@ -164,17 +164,19 @@ def read_rows(
     reading: Reading,
     *,
     common_only: bool = False,
+    history: bool = False,
 ) -> Operation[Fetched]:
     """The values of these fields, or of all. `common_only` leaves out any field that one of the rows lacks."""
-    command = commands.Get(partition=partition, rows=rows, fields=fields, common=common_only)
+    command = commands.Get(partition=partition, rows=rows, fields=fields, common=common_only, history=history)
     return fetching.get(session, command, reading)
 
 
 def describe_rows(
-    session: Session, partition: str, rows: list[Any] | None, *, shapes: bool = False
+    session: Session, partition: str, rows: list[Any] | None, *, shapes: bool = False, history: bool = False
 ) -> Operation[Table]:
     """Keys, tags, groups and progress, without values: of those of the rows that exist, or of all."""
-    return session.call(commands.Describe(partition=partition, rows=rows, missing_ok=True, shapes=shapes), Table)
+    command = commands.Describe(partition=partition, rows=rows, missing_ok=True, shapes=shapes, history=history)
+    return session.call(command, Table)
 
 
 def list_keys(session: Session, partition: str | None) -> Operation[dict[str, dict[Any, Tags]]]:

@@ -95,13 +95,15 @@ class PartitionOperations(Generic[B]):
         numpy: bool = False,
         zero_copy: bool = False,
         slices: Slices | None = None,
+        history: bool = False,
     ) -> Operation[Any]:
         """Reads rows by id or key, without consuming them: a TensorDict, or with `numpy` a dict.
 
         `slices` gives, for each field, the part of every cell to read: a slice, a tuple of slices, or a list with one
-        for each row.
+        for each row. With `history`, rows that have gone can be read too, while the history or a mark keeps them.
         """
         command = commands.Get(partition=self.name, rows=listed(rows, "rows"), partial=names(partial, "partial"))
+        command.history = history
         if fields is not None:
             command.fields = names(fields, "fields") + command.partial
         reading = reading_for(self._handle, pad, numpy, zero_copy, narrowing_for(slices))
@@ -127,15 +129,16 @@ class PartitionOperations(Generic[B]):
 
         yield from sending.send(self._session, command, [values], amend=amend)
 
-    def _list(self, where: Where = None) -> Operation[dict[str | int, dict[str, Any]]]:
-        """Each row's key, or else its id, with its tags; oldest first."""
-        if where is None:
+    def _list(self, where: Where = None, *, history: bool = False) -> Operation[dict[str | int, dict[str, Any]]]:
+        """Each row's key, or else its id, with its tags; oldest first. `history` is as for `get`."""
+        if where is None and not history:
             return (yield from list_all(self._session, self.name)) or {}
-        listing = yield from self._call(commands.List(partition=self.name, where=conditions(where)), Listing)
-        return listing.partitions.get(self.name, {})
+        command = commands.List(partition=self.name, where=conditions(where), history=history)
+        return (yield from self._call(command, Listing)).partitions.get(self.name, {})
 
-    def _count(self, where: Where = None) -> Operation[int]:
-        return (yield from self._call(commands.Count(partition=self.name, where=conditions(where)), Done)).count
+    def _count(self, where: Where = None, *, history: bool = False) -> Operation[int]:
+        command = commands.Count(partition=self.name, where=conditions(where), history=history)
+        return (yield from self._call(command, Done)).count
 
     def _delete(self, rows: Refs, *, missing_ok: bool = False) -> Operation[int]:
         """Returns how many rows went."""

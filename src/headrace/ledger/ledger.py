@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from headrace.errors import Error, Timeout
-from headrace.ledger.commands import commit, grant, manage, ranks, read, sessions, stores, take, write
+from headrace.ledger.commands import commit, forgetting, grant, manage, ranks, read, sessions, stores, take, write
 from headrace.ledger.commands.budget import MemoryBudget
 from headrace.ledger.commands.settings import obtain
 from headrace.ledger.diagnostics import explain, invariants, reporting
-from headrace.ledger.recovery import loading, restoring, saving
+from headrace.ledger.recovery import loading, marking, restoring, saving
 from headrace.ledger.state import Caller, State
 from headrace.ledger.table import facts
 from headrace.ledger.table.context import History
@@ -50,6 +50,7 @@ class Ledger:
         self.waits = Waits(self.state, self.budget, self.settings.samplers)
         self._jobs: dict[Caller, Job] = {}
         self._chores: list[Iterator[None]] = []
+        self._must_forget = False
 
     def handle(self, caller: Caller, command: Command, now: float) -> Effects:
         state = self.state
@@ -90,7 +91,7 @@ class Ledger:
     @property
     def busy(self) -> bool:
         """Whether `work` should be called."""
-        return bool(self._jobs or self._chores or self.state.freeing or self.waits.takes.busy)
+        return bool(self._jobs or self._chores or self.state.freeing or self.waits.takes.busy or self._must_forget)
 
     def work(self, now: float) -> Effects:
         """Does one slice of each kind of long work."""
@@ -132,6 +133,8 @@ class Ledger:
 
     def store_joined(self, store: StoreStatus, inventory: Collection[int], now: float) -> Effects:
         self.state.now = now
+        if self.state.past.history_bytes != self.settings.history_bytes:
+            self.state.record(facts.HistoryLimited(self.settings.history_bytes))
         stores.store_joined(self.state, store, inventory)
         return self.settle()
 
@@ -150,21 +153,35 @@ class Ledger:
         stores.copied(self.state, blob, store)
         return self.settle()
 
+    @property
+    def has_history(self) -> bool:
+        """Whether there is any that no mark needs."""
+        return bool(self.state.past.history)
+
+    def shorten_history(self, now: float) -> Effects:
+        """For when a disk is full."""
+        self.state.now = now
+        forgetting.make_room(self.state)
+        return self.settle()
+
     # Saving and coming back
 
     def snapshot(self) -> saving.Saving:
-        return saving.Saving(self.state, self.service, checkpoint=False)
+        return saving.Saving(self.state, self.service, "snapshot")
 
     def checkpoint(self) -> saving.Saving:
-        return saving.Saving(self.state, self.service, checkpoint=True)
+        return saving.Saving(self.state, self.service, "checkpoint")
 
     def restore(self, snapshot: bytes) -> None:
-        restoring.restore(self.state, loading.decode(snapshot))
+        restoring.restore(self.state, decoded := loading.decode(snapshot))
+        self.state.past.history_bytes = decoded.history_bytes
 
     def replay(self, recorded: Iterable[facts.Fact]) -> None:
         for fact in recorded:
             if isinstance(fact, facts.Loaded):
                 loading.load(self.state, loading.decode(fact.snapshot), fact.packs, self.service)
+            elif isinstance(fact, (facts.Marked, facts.Rewound)):
+                marking.apply(self.state, fact)
             else:
                 self.state.apply(fact)
         self.state.free_all()
@@ -234,8 +251,11 @@ class Ledger:
             waits.puts.admit()
 
     def settle(self) -> Effects:
-        self._wake()
         state = self.state
+        self._wake()
+        if state.past.history or self._must_forget:
+            self._must_forget = not forgetting.enforce(state, self._max_tag_bytes)
+            self._wake()  # puts may have room now
         effects = Effects(state.recorded, self.waits.replies, state.blobs.garbage)
         state.recorded, self.waits.replies, state.blobs.garbage = [], [], {}
         return effects
@@ -278,6 +298,14 @@ def _clear(ledger: Ledger, caller: Caller, command: commands.Clear) -> Job:
     reply = _once(ledger, caller, manage.clear, ledger.state, command)
     ledger.state.free_slice()
     while ledger.state.freeing:
+        yield
+    return reply
+
+
+def _unmark(ledger: Ledger, caller: Caller, command: commands.Unmark) -> Job:
+    """The answer waits until the memory is free."""
+    reply = _once(ledger, caller, marking.unmark, ledger.state, command)
+    while ledger.state.freeing or ledger._must_forget:
         yield
     return reply
 
@@ -342,6 +370,10 @@ _HANDLERS: dict[type, _Handler] = {
     commands.Advance: _change(manage.advance),
     commands.Clear: _clear,
     commands.Load: lambda ledger, caller, command: _once(ledger, caller, _load, ledger, command),
+    commands.Mark: _change(marking.mark),
+    commands.Unmark: _unmark,
+    commands.Marks: _query(lambda state, _: Texts(list(state.past.marks))),
+    commands.Rewind: _change(marking.rewind),
     commands.Get: _query(read.get),
     commands.Segments: _query(read.segments),
     commands.Describe: _query(read.describe),
@@ -357,6 +389,7 @@ _HANDLERS: dict[type, _Handler] = {
 _ON_TIMER: dict[str, Callable[..., None]] = {
     "timeout": Ledger._time_out,
     "retry": Ledger._retry,
+    "look": lambda ledger, name: ledger.state.touched.update({name: None}),
     "patience": lambda ledger, resource: ledger.waits.puts.let_others_pass(resource),
     "lease": lambda ledger, serial: commit.give_back(ledger.state, ledger.state.leases[serial], "lease timed out"),
     "group": lambda ledger, name, group: manage.expire_group(ledger.state.partitions[name], group),

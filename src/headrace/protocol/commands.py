@@ -173,6 +173,7 @@ class Get(OnPartition, kw_only=True):
     lease: int | None = None
     common: bool = False  # leave out fields that some row lacks
     plan_only: bool = False  # no bytes come with the reply, since the reader will ask for only some
+    history: bool = False  # rows that have gone count too, while a mark or the history keeps them
 
 
 class Segments(OnPartition, kw_only=True):
@@ -185,12 +186,14 @@ class Describe(OnPartition, kw_only=True):
     rows: RowRefs | None = None  # None: all
     missing_ok: bool = False
     shapes: bool = True
+    history: bool = False
 
 
 class List(Command, kw_only=True):
     partition: Name | None  # None: all
     where: Where | None = None
     keyed_only: bool = False
+    history: bool = False
 
 
 class Changed(OnPartition, kw_only=True):
@@ -201,6 +204,7 @@ class Changed(OnPartition, kw_only=True):
 
 class Count(OnPartition, kw_only=True):
     where: Where | None = None
+    history: bool = False
 
 
 class Delete(OnPartition, kw_only=True):
@@ -247,6 +251,23 @@ class Watch(Creating, kw_only=True):
     finished_by: Name | None = None
     changed_since: int | None = None
     timeout: Seconds | None = None
+
+
+class Mark(Command, kw_only=True):
+    name: Name
+
+
+class Unmark(Command, kw_only=True):
+    name: Name
+
+
+class Marks(Command, kw_only=True):
+    pass
+
+
+class Rewind(Command, kw_only=True):
+    name: Name
+    tasks: Names | None = None  # None: everything
 
 
 class Partitions(Command, kw_only=True):
@@ -331,7 +352,7 @@ LedgerCommand = (
     Open | Put | ReserveSpace | Update | Take | SkipBatch | Commit | Release | Drop | Get | Segments | Describe | List
     | Count | Delete | Erase | Reset | CloseGroups | FailGroups | Seal | Clear | Advance | Watch | Partitions | Status
     | Why | History | Stores | NextSamplerRequest | CallSampler | Abandon | Confirm | Goodbye | Save | Load | Changed
-    | Calls
+    | Calls | Mark | Unmark | Marks | Rewind
 )  # fmt: skip
 
 

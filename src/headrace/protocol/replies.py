@@ -108,6 +108,7 @@ class Table(Reply):
     state_of: list[int]  # for each row
     shapes: list[Cells]  # of the fields that are ready on every row
     sealed: bool = False
+    fates: list[tuple[float, str] | None] = []  # with `history`: when and why each row went, if it has
 
 
 class Updated(Reply):

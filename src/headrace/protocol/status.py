@@ -84,6 +84,7 @@ class ServiceStatus(Struct, kw_only=True):
     waiting_puts: int
     partitions: dict[str, PartitionStatus]
     stores: list[StoreStatus]
+    marks: list[str] = []  # oldest first
 
 
 class Event(Struct, array_like=True, gc=False):

@@ -37,7 +37,7 @@ def _essence(ledger):
         }
         own["policies"] = [(policy.name, policy.state, dict(policy.by_id)) for policy in saved.policies]
         own["deadlines"], own["replaced"] = dict(saved.deadlines), set(saved.replaced)
-        own["columns"] = [table.keys_of(ids), table.groups.labels(ids), table.origins.values(ids)]
+        own["columns"] = [table.keys.read(ids), table.groups.labels(ids), table.origins.values(ids)]
         own["columns"] += [table.tags.read(ids), table.first_tags.read(ids), table.stamps.by_row.values(ids)]
         for name, field in table.fields.items():
             cells = [[(chunk.blob.id, chunk.span(at, 1)) for chunk, at in field.segments(row)] for row in ids]

@@ -34,8 +34,8 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
     ):
         return Opened(settings)
 
-    version = lease.version if command.version is None else command.version
-    write.store(partition, targets, command, version, append=extends)
+    version = _version(partition, lease, owned, extends) if command.version is None else command.version
+    write.store(partition, targets, command, version, append=extends, task=task.name)
     _close_cells(partition, lease, done, task.extends or extends)
     first = state.next_row
     if command.emit is not None and owned:
@@ -50,6 +50,13 @@ def commit(state: State, command: commands.Commit) -> Done | Opened:
         partition.enforce(owned)
     dropping.free_finished(partition, done)
     return Done(state.next_row - first, first, skipped)
+
+
+def _version(partition: Partition, lease: Lease, rows: Rows, extends: bool) -> int:
+    """After a rewind, rows can be newer than the version. A stage that only judges them must not make them stale."""
+    if lease.version >= partition.peak or extends or lease.terms.partial or lease.task is partition.generator:
+        return lease.version
+    return max([lease.version, *partition.stamps.by_row.distinct(rows)])
 
 
 def _without(rows: Rows, others: RowSet) -> list[int]:
@@ -107,7 +114,7 @@ def _close_cells(partition: Partition, lease: Lease, rows: Rows, extends: bool) 
     declared = lease.terms.partial + lease.terms.writes
     if rows and (extends or declared):
         if names := [name for name, field in partition.fields.items() if field.open and (extends or name in declared)]:
-            partition.context.record(facts.CellsClosed(partition.name, rows, names))
+            partition.context.record(facts.CellsClosed(partition.name, rows, names, lease.task.name))
 
 
 def _emit(partition: Partition, task: Task, command: commands.Commit, new: NewRows, parents: Rows, done: Rows) -> None:

@@ -99,7 +99,7 @@ def describe(partition: Partition, take: Take, rows: Rows, with_plan: bool = Tru
         list(rows),
         partition.version,
         partition.instance,
-        partition.keys_of(rows),
+        partition.keys.read(rows),
         partition.tags.encoded(rows),
         partition.groups.labels(rows),
         partition.stamps.by_row.values(rows),

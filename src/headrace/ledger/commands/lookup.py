@@ -12,6 +12,7 @@ from headrace.errors import InvalidArgument, LeaseLost, NotFound, StaleHandle
 from headrace.ledger.state import Partition, State
 from headrace.ledger.table.records import Lease, Task
 from headrace.ledger.table.rows import NO_ROW, Rows, RowSet, compact
+from headrace.ledger.table.table import Table
 
 _NUMBER = re.compile(r"\d+")
 
@@ -38,7 +39,7 @@ def find_partition(state: State, name: str, refs: Refs = ()) -> Partition:
     raise NotFound((f"key {refs[0]!r} not found: " if refs else "") + no_partition(state, name))
 
 
-def resolve(partition: Partition, refs: Refs, among: RowSet | None = None) -> list[int]:
+def resolve(partition: Table, refs: Refs, among: RowSet | None = None) -> list[int]:
     """The id of each, or NO_ROW."""
     by_key, present = partition.by_key.get, partition.rows if among is None else among
     return [
@@ -46,7 +47,7 @@ def resolve(partition: Partition, refs: Refs, among: RowSet | None = None) -> li
     ]
 
 
-def find_rows(partition: Partition, refs: Refs, missing_ok: bool = False, among: RowSet | None = None) -> Rows:
+def find_rows(partition: Table, refs: Refs, missing_ok: bool = False, among: RowSet | None = None) -> Rows:
     if refs and isinstance(first := refs[0], int) and 0 <= first < partition.context.next_row:
         span = range(first, first + len(refs))  # as the rows of one put are, which then need no look at each
         if refs[-1] == span[-1] and (among or partition.rows).contains_range(first, span.stop) and refs == list(span):
@@ -59,7 +60,7 @@ def find_rows(partition: Partition, refs: Refs, missing_ok: bool = False, among:
     return compact(rows)
 
 
-def _missing_row(partition: Partition, ref: int | str, count: int) -> NotFound:
+def _missing_row(partition: Table, ref: int | str, count: int) -> NotFound:
     others = f", nor are {count - 1} more of those asked for" if count > 1 else ""
     lost = "; it was lost with its store" if ref in partition.lost else ""
     if isinstance(ref, str):

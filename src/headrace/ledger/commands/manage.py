@@ -49,7 +49,7 @@ def clear(state: State, command: commands.Clear) -> Done:
     partition = state.partitions.get(command.partition)
     if partition is None:
         return Done()
-    state.record(facts.Cleared(partition.name))
+    state.record(facts.Cleared(partition.name, state.now))
     return Done(len(partition.rows))
 
 
@@ -66,7 +66,7 @@ def delete(state: State, command: commands.Delete) -> Done:
         return Done()
     partition = find_partition(state, command.partition, command.rows)
     if rows := distinct(find_rows(partition, command.rows, command.missing_ok)):
-        state.record(facts.Removed(partition.name, rows))
+        dropping.remove(partition, rows, "deleted")
     return Done(len(rows))
 
 

@@ -6,11 +6,12 @@ import math
 from itertools import chain, islice
 
 from headrace.errors import InvalidArgument
-from headrace.ledger.commands import grant, split
+from headrace.ledger.commands import grant, replay, split
 from headrace.ledger.commands.grant import TakeCall
-from headrace.ledger.commands.pick import pick, prepare
+from headrace.ledger.commands.pick import Choice, pick, prepare
 from headrace.ledger.state import State
 from headrace.ledger.table import dropping, facts
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.records import BatchSeries, GlobalBatch, RankShard
 from headrace.ledger.table.rows import RowSet, in_order
 from headrace.protocol.commands import SkipBatch
@@ -31,8 +32,8 @@ def attempt(call: TakeCall, ranks: Ranks) -> Granted | Ended | None:
     if series.size != ranks.size:
         return _start_again(call, ranks, f"`{task.name}` is being taken by {series.size} ranks, not {ranks.size}")
     number = take.index
-    if number is None or (take.follows is not None and take.follows < call.state.loaded_at):
-        number = _next_for(series, (call.caller.session, ranks.peer), ranks.rank)  # a load begins the count again
+    if number is None or (take.follows is not None and take.follows < max(call.state.loaded_at, task.rewound_at)):
+        number = _next_for(series, (call.caller.session, ranks.peer), ranks.rank)  # the count has gone back
     if number >= series.ends.get(call.index.query.where, math.inf):
         return Ended()
     batch = series.batches.get(number)
@@ -51,7 +52,12 @@ def attempt(call: TakeCall, ranks: Ranks) -> Granted | Ended | None:
         )
     if _reserve(call, ranks, number):
         return _serve(call, task.series[take.series].batches[number].shards[ranks.rank], ranks.peer)
-    if call.index.rows or not _is_final(call) or _waits_for_others(call, series):
+    if (
+        call.index.rows
+        or not _is_final(call)
+        or _waits_for_others(call, series)
+        or (task.replay and replay.upcoming(call))
+    ):
         return None
     where = call.index.query.where
     call.state.record(facts.SeriesEnded(take.partition, task.name, take.series, ranks.size, series.next_index, where))
@@ -109,18 +115,26 @@ def _waits_for_others(call: TakeCall, series: BatchSeries) -> bool:
     return state.now < call.end_held_until
 
 
-def _reserve(call: TakeCall, ranks: Ranks, number: int) -> bool:
+def _choose(call: TakeCall, ranks: Ranks) -> Choice | Had | None:
     index, take, partition = call.index, call.take, call.partition
+    if index.task.replay and (upcoming := replay.upcoming(call)) is not None:
+        return None if upcoming.why else upcoming.batch
     while True:
         prepare(index, take)
         choice = pick(index, take, last_call=_is_final(call) or index.step_exhausted())
-        if choice is None:
-            return False
-        if choice.full or ranks.tail != "drop":
-            break
+        if choice is None or choice.full or ranks.tail != "drop":
+            return choice
         call.state.record(facts.Finished(partition.name, index.task.name, choice.rows, "tail"))
         dropping.free_finished(partition, choice.rows)
+
+
+def _reserve(call: TakeCall, ranks: Ranks, number: int) -> bool:
+    index, take, partition = call.index, call.take, call.partition
+    if (choice := _choose(call, ranks)) is None:
+        return False
     plans, terms = split.plan_shards(index, take, ranks, choice), {} if take.keep else _terms(call, ranks)
+    if call.state.past.marks:
+        replay.note(call, [plan.rows for plan in plans], choice.full)
     call.state.record(
         facts.BatchReserved(partition.name, index.task.name, take.series, number, ranks.peers, take.keep, plans, terms)
     )
@@ -130,7 +144,7 @@ def _reserve(call: TakeCall, ranks: Ranks, number: int) -> bool:
 def _drop_stale(call: TakeCall, shard: RankShard) -> None:
     """A shard can wait for its rank across an advance. The bound holds even so: its old rows arrive masked."""
     partition, bound = call.partition, call.take.max_staleness
-    if bound is not None and _is_first_of_peers(call.state, shard):
+    if bound is not None and not replay.has(call.index.task, shard.plan.rows) and _is_first_of_peers(call.state, shard):
         held = RowSet(call.index.task.held_by(shard, shard.plan.rows))
         stale = partition.stamps.older_than(partition.version - bound, held)
         dropping.drop(partition, in_order(stale), "stale")  # regenerating would erase the values that are sent
@@ -181,7 +195,7 @@ def skip_batch(state: State, session: int, command: SkipBatch) -> Done:
         return Done()
     task, rank, reader = partition.tasks.get(command.task), command.rank, (session, command.peer)
     batch = task.series[""].batches.get(command.index) if task and "" in task.series else None
-    if task is not None and batch is not None and rank < len(batch.shards):
+    if task is not None and batch is not None and command.lease >= task.rewound_at and rank < len(batch.shards):
         shard = batch.shards[rank]
         is_last = not shard.leases and len({*shard.fetched_by, reader}) >= batch.peers
         rows = task.held_by(shard, shard.plan.rows) if is_last else ()

@@ -7,8 +7,11 @@ from itertools import chain, compress
 from typing import Any
 
 from headrace.errors import NotFound, StaleHandle
-from headrace.ledger.commands.lookup import find_partition, find_rows, near
+from headrace.ledger.commands import looking_back
+from headrace.ledger.commands.lookup import Refs, find_partition, find_rows, near
 from headrace.ledger.state import Partition, State
+from headrace.ledger.table import table
+from headrace.ledger.table.columns import RowColumns
 from headrace.ledger.table.feed import Feed
 from headrace.ledger.table.locating import locate
 from headrace.ledger.table.rows import Rows, RowSet, compact, in_order
@@ -17,21 +20,33 @@ from headrace.protocol.replies import Changes, Done, Listing, Numbers, Plan, Tab
 from headrace.scheduling.where import Filter, compile_where
 
 
-def _readable(state: State, command: commands.Get | commands.Segments) -> tuple[Partition, Rows]:
+def _source(state: State, name: str, refs: Refs | None, history: bool, with_cells: bool = True) -> table.Table:
+    if history and name in state.past.archives:
+        return looking_back.view(state, name, refs, with_cells)
+    return find_partition(state, name, refs or ())
+
+
+def _has_source(state: State, name: str, history: bool) -> bool:
+    return name in state.partitions or (history and name in state.past.archives)
+
+
+def _readable(
+    state: State, command: commands.Get | commands.Segments, history: bool = False
+) -> tuple[table.Table, Rows]:
     """Rows that were removed stay readable for those who still have a lease on them."""
-    partition = find_partition(state, command.partition, command.rows)
+    partition = _source(state, command.partition, command.rows, history)
     among = partition.rows | partition.removed if command.lease in state.leases and partition.removed else None
     return partition, find_rows(partition, command.rows, among=among)
 
 
-def _no_field(partition: Partition, name: str) -> NotFound:
+def _no_field(partition: table.Table, name: str) -> NotFound:
     return NotFound(f"there is no field `{name}` in `{partition.name}`{near(name, partition.fields)}")
 
 
 def get(state: State, command: commands.Get) -> Plan:
     if not command.rows and command.partition not in state.partitions:
         return Plan([], [])
-    partition, rows = _readable(state, command)
+    partition, rows = _readable(state, command, command.history)
     wanted, fields = RowSet(rows), partition.fields
     names: Sequence[str] | None = command.fields
     if names is None:
@@ -64,7 +79,7 @@ def segments(state: State, command: commands.Segments) -> Numbers:
 
 
 def describe(state: State, command: commands.Describe) -> Table:
-    partition = find_partition(state, command.partition, command.rows or ())
+    partition = _source(state, command.partition, command.rows, command.history)
     rows = in_order(partition.rows) if command.rows is None else find_rows(partition, command.rows, command.missing_ok)
     fields, wanted = partition.fields.values(), RowSet(rows)
     sets = [f.ready for f in fields], [f.open for f in fields], [task.done for task in partition.tasks.values()]
@@ -79,7 +94,7 @@ def describe(state: State, command: commands.Describe) -> Table:
     on_all = [field.name for field in fields if wanted <= field.ready] if command.shapes and rows else []
     return Table(
         list(rows),
-        partition.keys_of(rows),
+        partition.keys.read(rows),
         partition.tags.encoded(rows),
         partition.groups.labels(rows),
         partition.stamps.by_row.values(rows),
@@ -89,6 +104,7 @@ def describe(state: State, command: commands.Describe) -> Table:
         state_of,
         locate(partition.fields, rows, on_all).fields,
         partition.sealed,
+        looking_back.fates(state, command.partition, rows) if command.history else [],
     )
 
 
@@ -108,18 +124,25 @@ def classify(rows: RowSet, sets: Iterable[RowSet]) -> list[RowSet]:
     return classes
 
 
-def _matching(partition: Partition, rows: Rows, matches: Filter | None) -> Rows:
+def _matching(partition: RowColumns, rows: Rows, matches: Filter | None) -> Rows:
     return rows if matches is None else compact(list(compress(rows, map(matches, partition.tags.read(rows)))))
 
 
 def list_rows(state: State, command: commands.List) -> Listing:
     matches, listing = compile_where(command.where), {}
-    for name in state.partitions if command.partition is None else state.partitions.keys() & {command.partition}:
-        partition = state.partitions[name]
+    every = {**state.partitions, **state.past.archives} if command.partition is None else [command.partition]
+    for name in [name for name in every if _has_source(state, name, command.history)]:
+        partition = _source(state, name, None, command.history, with_cells=False)
         some_lack_keys = command.keyed_only and len(partition.by_key) < len(partition.rows)
-        rows = compact(list(partition.by_key.values())) if some_lack_keys else in_order(partition.rows)
+        rows = compact(sorted(partition.by_key.values())) if some_lack_keys else in_order(partition.rows)
         rows = _matching(partition, rows, matches)
-        listing[name] = dict(zip(map(partition.keys.get, rows, rows), partition.tags.encoded_each(rows)))
+        keys = partition.keys.read(rows)
+        if command.history:  # a key names the newest row that has had it
+            keys = [
+                key if key is not None and partition.by_key.get(key) == row else None for key, row in zip(keys, rows)
+            ]
+        labels = [row if key is None else key for key, row in zip(keys, rows)] if None in keys else keys
+        listing[name] = dict(zip(labels, partition.tags.encoded_each(rows)))
     return Listing(listing)
 
 
@@ -131,12 +154,13 @@ def changed(state: State, command: commands.Changed) -> Changes:
     ids = feed.since(command.cursor)
     rows = in_order(partition.rows if ids is None else ids & partition.rows)
     removed = None if ids is None else list(ids - partition.rows)
-    keys, tags = partition.keys_of(rows), partition.tags.encoded(rows)
+    keys, tags = partition.keys.read(rows), partition.tags.encoded(rows)
     return Changes(feed.cursor, partition.changes, list(rows), keys, tags, removed)
 
 
 def count(state: State, command: commands.Count) -> Done:
     matches, partition = compile_where(command.where), state.partitions.get(command.partition)
-    if partition is None or matches is None:
-        return Done(len(partition.rows) if partition else 0)
-    return Done(len(_matching(partition, in_order(partition.rows), matches)))
+    if command.history:
+        state.settle_past()
+    sources = filter(None, [partition, state.past.archives.get(command.partition) if command.history else None])
+    return Done(sum(len(_matching(each, in_order(each.rows), matches) if matches else each.rows) for each in sources))

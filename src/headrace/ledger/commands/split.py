@@ -9,6 +9,7 @@ from itertools import pairwise
 from headrace.errors import InvalidArgument
 from headrace.ledger.commands.pick import Choice, measure
 from headrace.ledger.ready.index import ReadyIndex
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.facts import ShardPlan
 from headrace.ledger.table.rows import Rows
 from headrace.ledger.table.table import Table
@@ -20,10 +21,14 @@ from headrace.scheduling.micro import micro_batches
 Length = Callable[[int], int]
 
 
-def plan_shards(index: ReadyIndex, take: Take, ranks: Ranks, choice: Choice) -> list[ShardPlan]:
+def plan_shards(index: ReadyIndex, take: Take, ranks: Ranks, choice: Choice | Had) -> list[ShardPlan]:
+    """A batch that is replayed keeps its shards, unless the number of ranks has changed."""
     length = cache(measure(index.table, take)) if ranks.balance or take.micro_tokens else None
-    units = [(row,) for row in choice.rows] if ranks.split_groups else list(map(index.members, choice.units))
-    plans = [ShardPlan([row for at in part for row in units[at]]) for part in _parts(units, ranks, length)]
+    if isinstance(choice, Had) and len(choice.shards) == ranks.size:
+        plans = [ShardPlan(list(rows)) for rows in choice.by_rank()]
+    else:
+        units = _units(index, ranks, choice)
+        plans = [ShardPlan([row for at in part for row in units[at]]) for part in _parts(units, ranks, length)]
     if take.keep:
         return plans
     # Masked rows are added, so that no rank or micro-batch is empty and the ranks of a tail have equal counts.
@@ -39,6 +44,17 @@ def plan_shards(index: ReadyIndex, take: Take, ranks: Ranks, choice: Choice) -> 
                     part.append(len(plan.rows) + len(plan.fill))
                     plan.fill.append(filler)
     return plans
+
+
+def _units(index: ReadyIndex, ranks: Ranks, choice: Choice | Had) -> list[Rows]:
+    if ranks.split_groups or not index.query.whole_groups:
+        return [(row,) for row in choice.rows]
+    if isinstance(choice, Choice):
+        return list(map(index.members, choice.units))
+    by_group: dict[object, list[int]] = {}
+    for row, group in zip(choice.rows, index.table.groups.by_row.values(choice.rows)):
+        by_group.setdefault(group or row, []).append(row)
+    return list(by_group.values())
 
 
 def _parts(units: Sequence[Rows], ranks: Ranks, length: Length | None) -> Sequence[Sequence[int]]:

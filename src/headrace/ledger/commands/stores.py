@@ -21,21 +21,25 @@ def store_joined(state: State, store: StoreStatus, inventory: Collection[int]) -
         state.blobs.discard(unknown, [store.id])
     if missing := expected.difference(inventory):
         _lose_blobs(state, store.id, sorted(missing))
-    if expected:
-        _repeat_trims(state, store.id)
+    # A restarted store knows its blobs only by their files, and takes every byte of them for live.
+    own = [blob for blob in map(state.blobs.by_id.get, expected) if blob and store.id in blob.homes]
+    trim_unneeded(state, {blob: [store.id] for blob in own if blob.live < blob.size})
+    for blob in own:
+        if blob.kept:
+            state.blobs.tell_kept(blob, store.id)
 
 
-def _repeat_trims(state: State, store: int) -> None:
-    """A restarted store knows its blobs only by their files, and takes every byte of them for live."""
-    live: dict[Blob, list[tuple[int, int]]] = {}
-    for field in (field for partition in state.partitions.values() for field in partition.fields.values()):
-        for _, chunk, positions in field.stretches():
-            if store in chunk.blob.homes and chunk.blob.live < chunk.blob.size:
-                live.setdefault(chunk.blob, []).append(chunk.span(positions.start, len(positions)))
-    for blob, spans in live.items():
+def trim_unneeded(state: State, homes: dict[Blob, list[int]]) -> None:
+    """Tells the stores of all the bytes of these blobs that no cell has."""
+    needed: dict[Blob, list[tuple[int, int]]] = {}
+    for cells in state.cell_maps() if homes else ():
+        for _, chunk, positions in cells.stretches():
+            if chunk.blob in homes:
+                needed.setdefault(chunk.blob, []).append(chunk.span(positions.start, len(positions)))
+    for blob, spans in needed.items():
         end = 0
         for offset, size in [*sorted(spans), (blob.size, 0)]:
-            if offset > end:
+            for store in homes[blob] if offset > end else ():
                 state.blobs.discard_ranges(blob.id, store, [end, offset - end])
             end = max(end, offset + size)
 
@@ -72,11 +76,7 @@ def _lose_blobs(state: State, store: int, blobs: list[int], store_too: bool = Fa
     if all(state.blobs.by_id[blob].homes for blob in blobs):
         return
     for partition in list(state.partitions.values()):
-        damaged = RowSet()
-        for field in partition.fields.values():
-            for rows, chunk, _ in field.stretches():
-                if chunk.blob.is_lost:
-                    damaged.add_range(rows.start, rows.stop)
+        damaged = RowSet.union(RowSet(), *[field.lost_rows() for field in partition.fields.values()])
         dropping.drop(partition, in_order(damaged & partition.rows), "lost")
 
 

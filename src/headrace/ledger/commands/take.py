@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace.errors import InvalidArgument
-from headrace.ledger.commands import grant, ranks, split
+from headrace.ledger.commands import grant, ranks, replay, split
 from headrace.ledger.commands.checks import require_field_room
 from headrace.ledger.commands.grant import TakeCall
 from headrace.ledger.commands.lookup import Refs, find_rows, find_task, require_distinct
@@ -11,7 +11,7 @@ from headrace.ledger.commands.pick import measure, pick, prepare
 from headrace.ledger.ready.index import Query, ReadyIndex
 from headrace.ledger.state import Partition
 from headrace.ledger.table import facts
-from headrace.ledger.table.rows import RowSet, in_order
+from headrace.ledger.table.rows import Rows, RowSet, in_order
 from headrace.protocol.commands import Take
 from headrace.protocol.replies import Ended, Granted
 from headrace.scheduling.where import compile_where
@@ -80,6 +80,8 @@ def attempt(call: TakeCall) -> Granted | Ended | None:
     take, index = call.take, call.index
     if take.ranks is not None:
         reply = ranks.attempt(call, take.ranks)
+    elif index.task.replay and not take.peek and take.rows is None and (upcoming := _to_replay(call)) is not None:
+        reply = _replayed(call, upcoming)
     else:
         make_ready(call)
         reply = _named(call, take.rows) if take.rows is not None else _peek(call) if take.peek else _next_batch(call)
@@ -91,10 +93,26 @@ def attempt(call: TakeCall) -> Granted | Ended | None:
 
 def make_ready(call: TakeCall) -> None:
     """For a take without ranks, which may have the rows that were reserved for ranks that have gone."""
+    _free_reserved(call)
+    prepare(call.index, call.take)
+
+
+def _free_reserved(call: TakeCall) -> None:
     series = call.index.task.series.get("")
     if series and not call.take.peek and any(not batch.keep for batch in series.batches.values()):
         ranks.discard_if_abandoned(call, "")
-    prepare(call.index, call.take)
+
+
+def _to_replay(call: TakeCall) -> replay.Upcoming | None:
+    _free_reserved(call)
+    return replay.upcoming(call)
+
+
+def _replayed(call: TakeCall, upcoming: replay.Upcoming) -> Granted | Ended | None:
+    if not upcoming.why:
+        return _hand_out(call, upcoming.batch.rows, upcoming.batch.full, upcoming.batch.chances)
+    in_later_step = upcoming.batch.version > call.partition.version and any(rule.holds for rule in call.index.rules)
+    return Ended() if in_later_step and call.take.until == "step" and (call.take.alone or holds_all(call)) else None
 
 
 def _next_batch(call: TakeCall) -> Granted | Ended | None:
@@ -108,12 +126,18 @@ def _next_batch(call: TakeCall) -> Granted | Ended | None:
         for rule in index.rules if leaves_step else ():
             rule.leave_step(index.task)
         return Ended()
-    micro = None
+    return _hand_out(call, choice.rows, choice.full, choice.chances)
+
+
+def _hand_out(call: TakeCall, rows: Rows, full: bool, chances: list[float] | None = None) -> Granted:
+    take, micro = call.take, None
     if take.micro_tokens:
-        [parts] = split.by_tokens(call.partition, [choice.rows], take, measure(call.partition, take))
+        [parts] = split.by_tokens(call.partition, [rows], take, measure(call.partition, take))
         micro = list(filter(None, parts))
-    granted = (grant.finish if take.finish and _can_undo_finish(call) else grant.grant)(call, choice.rows)
-    granted.chances, granted.micro = choice.chances, micro
+    if call.state.past.marks:
+        replay.note(call, [rows], full, chances)
+    granted = (grant.finish if take.finish and _can_undo_finish(call) else grant.grant)(call, rows)
+    granted.chances, granted.micro = chances, micro
     return granted
 
 

@@ -84,13 +84,14 @@ def store(
     version: int | None,
     append: bool = False,
     replace_tags: bool = False,
+    task: str | None = None,
 ) -> Rows:
     """Records the command's values and tags, except where `rows` has NO_ROW. Returns the other rows."""
     whole = type(rows) is range and rows.start >= 0
     present = rows if whole else compact([row for row in rows if row >= 0])
     if command.write is not None and command.write.columns and present:
-        partition.context.record(facts.Written(partition.name, rows, command.write, version, append))
+        partition.context.record(facts.Written(partition.name, rows, command.write, version, append, task))
     if command.tags is not None and present:
         tags = command.tags if whole else [each for row, each in zip(rows, command.tags) if row >= 0]
-        partition.context.record(facts.Tagged(partition.name, present, tags, replace_tags))
+        partition.context.record(facts.Tagged(partition.name, present, tags, replace_tags, task))
     return present

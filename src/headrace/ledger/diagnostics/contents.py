@@ -66,7 +66,7 @@ def _contents(partition: Partition, share: int) -> Contents:
         other_field_sets=max(0, len(sets) - MAX_FIELD_SETS),
         field_bytes={field.name: field.nbytes for field in fields if field.cells},
         stuck=len(stuck),
-        stuck_seconds={partition.keys[row]: _age(partition, row) for row in stuck[:MAX_NAMED_KEYS]},
+        stuck_seconds={str(partition.ref(row)): _age(partition, row) for row in stuck[:MAX_NAMED_KEYS]},
         why=why,
     )
 

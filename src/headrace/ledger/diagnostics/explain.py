@@ -10,6 +10,7 @@ from headrace.ledger.table.records import Task
 from headrace.ledger.waiting.waiters import Waiter
 from headrace.ledger.waiting.waits import Waits
 from headrace.protocol.commands import CallSampler, ReserveSpace, Watch
+from headrace.settings import format_bytes
 
 
 def waiter(waits: Waits, waiting: Waiter) -> str:
@@ -46,7 +47,13 @@ def idle_task(partition: Partition, task: Task) -> str:
 
 def _put(state: State, command: ReserveSpace, obstacle: str) -> str:
     text = f"a put of {many(command.rows, 'row')} to `{command.partition}` waits because {obstacle}"
-    if "full" not in obstacle or not state.partitions:
+    if "full" not in obstacle:
+        return text
+    kept = sum(store.kept_bytes for store in map(state.blobs.stores.get, command.stores) if store and not store.spills)
+    if kept and state.past.marks:
+        oldest, amount = next(iter(state.past.marks)), format_bytes(kept)
+        return f"{text}; the mark `{oldest}` keeps {amount} of rows that have gone, until you unmark or move it"
+    if not state.partitions:
         return text
     largest = max(state.partitions.values(), key=lambda p: p.tags.nbytes + sum(f.nbytes for f in p.fields.values()))
     text += f"; `{largest.name}` holds most"

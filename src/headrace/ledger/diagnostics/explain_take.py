@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from headrace.ledger.commands import replay
 from headrace.ledger.commands.lookup import near, resolve
 from headrace.ledger.policies.base import many
 from headrace.ledger.ready.index import ReadyIndex
@@ -38,6 +39,8 @@ class TakeExplanation:
         otherwise = f"{'is at work' if index.task.leases else 'has no worker'}; it last asked for"
         verb = "waits for" if session is not None else "last polled for" if take.poll else otherwise
         yield f"{take.task or 'a wait'} {verb} {self._amount()} and {ready}"
+        if take.rows is None and not (take.peek or take.sampler) and (replayed := replay.find(partition, index)[1]):
+            yield replayed.why and f"it is replaying its batches after a rewind, and the next must wait: {replayed.why}"
         rows = partition.rows
         if take.rows is not None:
             named = resolve(partition, take.rows)

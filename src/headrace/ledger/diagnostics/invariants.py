@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from headrace.ledger.ready.backlog import Backlog
 from headrace.ledger.ready.index import ReadyIndex
 from headrace.ledger.state import Partition, State
+from headrace.ledger.table.cells import CellMap
 from headrace.ledger.table.chunks import Chunk
+from headrace.ledger.table.entries import Departed, MarkMade
 from headrace.ledger.table.fields import Field
 from headrace.ledger.table.forms import Forms
 from headrace.ledger.table.records import Lease, Task
-from headrace.ledger.table.rows import RowSet
+from headrace.ledger.table.rows import RowSet, in_order
 
 
 def _require(condition: object, problem: str) -> None:
@@ -28,29 +31,68 @@ def _covered(column: Any) -> RowSet:
 
 
 def validate(state: State) -> None:
-    live, chunks, stored = Counter[int](), Counter[int](), Counter[int]()
     for partition in state.partitions.values():
         _rows(partition)
         _groups(partition)
         for task in partition.tasks.values():
             _task(partition, task)
         for field in partition.fields.values():
-            for chunk, nbytes in _field(partition, field).items():
-                live[chunk.blob.id] += nbytes
-                chunks[chunk.blob.id] += 1
+            _field(partition, field)
         for index in partition.indexes:
             _index(partition, index)
-    blobs = state.blobs.by_id
-    _require(chunks.keys() - {0} <= blobs.keys(), "some cells have no blob")
-    for blob in blobs.values():
-        counted = (blob.live, blob.chunks) == (live[blob.id], chunks[blob.id]) and blob.chunks
-        _require(counted or (state.freeing and blob.id not in chunks), f"blob {blob.id} is miscounted")
-        stored.update(dict.fromkeys(blob.homes, blob.live))
-    for store in state.blobs.stores.values():
-        _require(store.stored_bytes == stored[store.id], f"store {store.id} is miscounted")
+    if not state.freeing:  # else some rows are on their way out, or into an archive
+        _past(state)
+        _blobs(state)
     of_sessions = {serial for session in state.sessions.values() for serial in session.leases}
     of_tasks = {serial for p in state.partitions.values() for task in p.tasks.values() for serial in task.leases}
     _require(state.leases.keys() == of_sessions == of_tasks, "the indexes of leases differ")
+
+
+def _cells(maps: Iterable[CellMap]) -> dict[Chunk, set[int]]:
+    found: dict[Chunk, set[int]] = {}
+    for _, chunk, positions in (stretch for each in maps for stretch in each.stretches()):
+        found.setdefault(chunk, set()).update(positions)
+    return found
+
+
+def _nbytes(chunk: Chunk, positions: Iterable[int]) -> int:
+    return sum(map(chunk.sizes(0, chunk.count).__getitem__, positions))
+
+
+def _blobs(state: State) -> None:
+    live = _cells(field for partition in state.partitions.values() for field in partition.fields.values())
+    nbytes, cells, kept = Counter[int](), Counter[int](), Counter[int]()
+    for chunk, positions in _cells(state.cell_maps()).items():
+        nbytes[chunk.blob.id] += _nbytes(chunk, positions)
+        cells[chunk.blob.id] += len(positions)
+        kept[chunk.blob.id] += _nbytes(chunk, positions - live.get(chunk, set()))
+    blobs, stored, stored_kept = state.blobs.by_id, Counter[int](), Counter[int]()
+    _require(all(number <= 0 or number in blobs for number in cells), "some cells have no blob")
+    for blob in blobs.values():
+        counted = (blob.live, blob.cells, blob.kept) == (nbytes[blob.id], cells[blob.id], kept[blob.id])
+        _require(counted and blob.cells, f"blob {blob.id} is miscounted")
+        stored.update(dict.fromkeys(blob.homes, blob.live))
+        stored_kept.update(dict.fromkeys(blob.homes, blob.kept))
+    for store in state.blobs.stores.values():
+        counts = stored[store.id], stored_kept[store.id]
+        _require((store.stored_bytes, store.kept_bytes) == counts, f"store {store.id} is miscounted")
+
+
+def _past(state: State) -> None:
+    past, departed = state.past, dict[str, list[int]]()
+    names = [entry.name for entry in past.log if isinstance(entry, MarkMade)]
+    _require(names == list(past.marks), "marks differ from the log")
+    _require(not past.log or isinstance(past.log[0], MarkMade), "the log begins before the oldest mark")
+    for entry in (*past.history, *past.log):
+        if isinstance(entry, Departed):
+            departed.setdefault(entry.partition, []).extend(entry.rows)
+    _require(departed.keys() == past.archives.keys(), "archives differ from the history")
+    for name, archive in past.archives.items():
+        rows, table = archive.rows, state.partitions.get(name)
+        _require(sorted(departed[name]) == list(rows), f"the archive of `{name}` differs from the history")
+        _require(_covered(archive.origins) == _covered(archive.fates) == rows, "a row has gone without a fate")
+        _require(all(_covered(field.cells) <= rows for field in archive.fields.values()), "stray cells are kept")
+        _require(table is None or not table.rows.intersect(rows), "a row is both here and in the archive")
 
 
 def _rows(partition: Partition) -> None:
@@ -67,9 +109,9 @@ def _rows(partition: Partition) -> None:
     _require(partition.aside <= partition.rows and partition.deleted <= partition.removed, "a row has two states")
     _require(_covered(partition.origins) == known, "origins differ from rows")
     columns = (partition.tags.blocks, partition.first_tags.blocks, partition.stamps.by_row, partition.groups.by_row)
-    others = [*map(_covered, columns), RowSet(partition.keys), partition.emitted, *partition.replaced.values()]
+    others = [*map(_covered, columns), _covered(partition.keys), partition.emitted, *partition.replaced.values()]
     _require(all(rows <= known for rows in others), "something is kept about a row that has gone")
-    keyed = [(key, row) for row, key in partition.keys.items() if row in partition.rows]
+    keyed = partition.keys.keyed(in_order(partition.rows))
     _require(len(keyed) == len(partition.by_key) and dict(keyed) == partition.by_key, "keys differ from rows")
 
 
@@ -99,13 +141,10 @@ def _task(partition: Partition, task: Task) -> None:
             _require(all(shard.left == held[shard] for shard in batch.shards), f"batch {batch.index} is miscounted")
 
 
-def _field(partition: Partition, field: Field) -> dict[Chunk, int]:
-    """Returns the live bytes of each chunk."""
-    cells: dict[Chunk, set[int]] = {}
-    for _, chunk, positions in field.stretches():
-        cells.setdefault(chunk, set()).update(positions)
+def _field(partition: Partition, field: Field) -> None:
+    cells = _cells([field])
     _require(all(chunk.live == len(own) for chunk, own in cells.items()), f"`{field.name}` miscounts its cells")
-    nbytes = {chunk: sum(map(chunk.sizes(0, chunk.count).__getitem__, own)) for chunk, own in cells.items()}
+    nbytes = {chunk: _nbytes(chunk, own) for chunk, own in cells.items()}
     _require(field.nbytes == sum(nbytes.values()), f"`{field.name}` miscounts its bytes")
     recounted = Forms()
     for family in field.forms.families.values():
@@ -117,7 +156,6 @@ def _field(partition: Partition, field: Field) -> dict[Chunk, int]:
     rows = _covered(field.cells)
     sound = rows == field.ready | field.open and not field.ready.intersect(field.open) and RowSet(field.tails) <= rows
     _require(sound and rows <= partition.rows | partition.removed, f"`{field.name}` has stray cells")
-    return nbytes
 
 
 def _index(partition: Partition, index: ReadyIndex) -> None:

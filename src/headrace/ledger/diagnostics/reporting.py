@@ -60,6 +60,7 @@ def service_status(waits: Waits, name: str | None, explained: bool) -> ServiceSt
         waiting_puts=sum(map(len, waits.puts.budget.queues.values())),
         partitions={each.name: _partition(waits, each, explained) for each in _chosen(state, name)},
         stores=list(state.blobs.stores.values()),
+        marks=list(state.past.marks),
     )
 
 

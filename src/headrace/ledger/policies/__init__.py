@@ -1,6 +1,7 @@
 """The rules that a user can give a partition or a take. Each is one module; `base.Policy` is all that they share."""
 
 from headrace.ledger.policies.base import Policy
+from headrace.ledger.policies.catching_up import CatchingUp
 from headrace.ledger.policies.eviction import Eviction
 from headrace.ledger.policies.gate import Gate
 from headrace.ledger.policies.group_timeout import GroupTimeout
@@ -12,7 +13,17 @@ from headrace.ledger.policies.uniform import UniformGroups
 from headrace.protocol.options import PartitionSettings
 
 # They are asked in this order.
-POLICIES: tuple[type[Policy], ...] = (Gate, Quota, Staleness, Ratio, GroupTimeout, Retries, UniformGroups, Eviction)
+POLICIES: tuple[type[Policy], ...] = (
+    Gate,
+    Quota,
+    Staleness,
+    Ratio,
+    GroupTimeout,
+    Retries,
+    UniformGroups,
+    Eviction,
+    CatchingUp,
+)
 
 
 def policies_for(settings: PartitionSettings) -> list[type[Policy]]:

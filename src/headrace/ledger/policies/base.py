@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from headrace.errors import InvalidArgument
 from headrace.ledger.ready.index import Query, ReadyIndex, Rule
 from headrace.ledger.table import facts
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.records import Listener, Task
 from headrace.ledger.table.rows import Rows
 from headrace.ledger.table.table import Table
@@ -63,6 +64,10 @@ class Policy(Listener):
 
     def blocks_put(self, rows: int) -> str | None:
         """Why so many new rows must wait, if they must."""
+        return None
+
+    def blocks_replay(self, task: Task, batch: Had) -> str | None:
+        """Why a batch from before a rewind must wait, if it must. No rule has a say in such a batch."""
         return None
 
     def enforce(self, rows: Rows) -> None:

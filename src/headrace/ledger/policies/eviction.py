@@ -1,10 +1,10 @@
-"""Evicts the oldest groups beyond `keep_rows`, whether they have been consumed or not."""
+"""Evicts the oldest groups beyond `keep_rows`, whether they have been consumed or not. A replay keeps its rows."""
 
 from __future__ import annotations
 
 from headrace.errors import InvalidArgument
 from headrace.ledger.policies.base import Policy
-from headrace.ledger.table import dropping, facts
+from headrace.ledger.table import dropping
 from headrace.ledger.table.records import Task
 from headrace.ledger.table.rows import Rows, compact, in_order
 from headrace.protocol.commands import Take
@@ -24,9 +24,10 @@ class Eviction(Policy):
 
     def enforce(self, rows: Rows) -> None:
         table = self.table
-        if len(table.rows) > self._limit:
-            oldest = table.groups.whole(in_order(table.rows, len(table.rows) - self._limit))
+        spared = table.rows_to_replay()
+        if len(rest := table.rows - spared if spared else table.rows) > self._limit:
+            oldest = table.groups.whole(in_order(rest, len(rest) - self._limit))
             # An open group fails, so that its late rows do not start a new one.
             dropping.drop_groups(table, [group for group in table.groups.of(oldest) if not group.closed], "evicted")
-            if rest := compact([row for row in oldest if row in table.rows]):
-                table.context.record(facts.Removed(table.name, rest, "evicted", used=True))
+            if closed := compact([row for row in oldest if row in table.rows]):
+                dropping.evict(table, closed)

@@ -11,6 +11,7 @@ from headrace.errors import InvalidArgument
 from headrace.ledger.policies.base import Policy, many, with_generator
 from headrace.ledger.ready.index import FULL, Query, ReadyIndex, Rule
 from headrace.ledger.ready.orders import RANDOM
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.records import Group, Task
 from headrace.ledger.table.rows import Rows, RowSet
 from headrace.ledger.table.table import Table
@@ -61,6 +62,11 @@ class Gate(Policy, Rule):
             if group.id >= rows.start:
                 self._start(group)
 
+    def rows_revived(self, rows: Rows, wasted: bool) -> None:
+        for group in () if wasted or self._admitted is None else self.table.groups.of(rows):
+            if group.complete:  # so it has paid, and nothing has come back
+                self._start(group)
+
     def _start(self, group: Group) -> None:
         self.by_id[group.id] = 1
         self.group_changed(group)
@@ -84,6 +90,10 @@ class Gate(Policy, Rule):
         chooses = take.rows is not None or take.sampler or (take.order and take.order.by in RANDOM)
         if chooses and task is self.table.generator and not take.peek:
             raise InvalidArgument(f"the gate chooses the rows of `{task.name}`, so they cannot be named or drawn")
+
+    def blocks_replay(self, task: Task, batch: Had) -> str | None:
+        is_paid = all(group.id in self.by_id for group in self.table.groups.of(batch.rows))
+        return None if is_paid else self.why_task(task) or None
 
     def rule(self, task: Task, query: Query) -> Rule | None:
         return self if task is self.table.generator and not query.peek else None

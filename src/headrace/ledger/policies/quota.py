@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,11 +10,14 @@ import msgspec
 
 from headrace.ledger.policies.base import Policy, many, with_generator
 from headrace.ledger.ready.index import Query, ReadyIndex, Rule
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.records import Group, Task
-from headrace.ledger.table.rows import SLICE_ROWS, RowSet, in_order
+from headrace.ledger.table.rows import SLICE_ROWS, Rows, RowSet, in_order
 from headrace.ledger.table.table import Table
 from headrace.protocol.commands import Take
 from headrace.protocol.options import PartitionSettings
+
+COUNTED = -1  # in place of a version, for a group that a rewind has brought back
 
 
 class Quota(Policy, Rule):
@@ -28,14 +32,21 @@ class Quota(Policy, Rule):
         self._candidates = RowSet()  # groups that are complete, and not yet enrolled
         self._step = (0, 0)  # a version, and the groups enrolled during it
         self._closed: tuple[int, str] | None = None  # a version, and the first task to be told of its end
-        self._rows: RowSet | None = None  # of the enrolled groups; made when needed
+        self._rows: tuple[float, RowSet] | None = None  # of the groups enrolled up to a version; made when needed
 
     @classmethod
     def check_settings(cls, settings: PartitionSettings) -> PartitionSettings:
         return with_generator(settings)
 
     @property
+    def _horizon(self) -> float:
+        """While a rewind is caught up with, groups enrolled after this version wait for theirs."""
+        return self.table.version if self.table.is_catching_up else math.inf
+
+    @property
     def _free_places(self) -> int:
+        if self._step[0] > self._horizon:
+            return 0  # this version has had its groups once
         return self._quota - (self._step[1] if self._step[0] == self.table.version else 0)
 
     @property
@@ -52,6 +63,12 @@ class Quota(Policy, Rule):
             self._candidates.add(group.id)
         else:
             self._candidates.discard(group.id)
+
+    def rows_revived(self, rows: Rows, wasted: bool) -> None:
+        for group in self.table.groups.of(rows):
+            if group.complete:
+                self.by_id.setdefault(group.id, COUNTED)
+                self.group_changed(group)
 
     def group_wasted(self, group: Group) -> None:
         if (version := self.by_id.pop(group.id, None)) is not None:
@@ -71,6 +88,12 @@ class Quota(Policy, Rule):
             self.group_changed(group)
             self.table.changed(RowSet(group.rows), None)
 
+    def blocks_replay(self, task: Task, batch: Had) -> str | None:
+        is_early = batch.version > self.table.version and task is not self.table.generator
+        return (
+            f"the quota gave it out in version {batch.version}, and this is {self.table.version}" if is_early else None
+        )
+
     def rule(self, task: Task, query: Query) -> Rule | None:
         return None if task is self.table.generator or query.peek else self
 
@@ -80,9 +103,9 @@ class Quota(Policy, Rule):
         return self._free_places, self._closer, self._free_places > 0 and bool(self._candidates)
 
     def held_back(self, rows: RowSet) -> RowSet:
-        held = RowSet()
+        held, horizon = RowSet(), self._horizon
         for start, stop, group in self.table.groups.by_row.runs(in_order(rows)):
-            if group is not None and group.id not in self.by_id:
+            if group is not None and (group.id not in self.by_id or self.by_id[group.id] > horizon):
                 held.add_range(start, stop)
         return held
 
@@ -97,9 +120,11 @@ class Quota(Policy, Rule):
     def step_rows(self) -> RowSet | None:
         if self._free_places > 0 and self._closer is None:
             return None
-        if self._rows is None:
-            self._rows = RowSet([row for group in self.by_id for row in self.table.groups.by_id[group].rows])
-        return self._rows
+        horizon, groups = self._horizon, self.table.groups.by_id
+        if self._rows is None or self._rows[0] != horizon:
+            enrolled = (groups[group] for group, version in self.by_id.items() if version <= horizon)
+            self._rows = horizon, RowSet([row for group in enrolled for row in group.rows])
+        return self._rows[1]
 
     def leave_step(self, task: Task) -> None:
         if self._closer is None:

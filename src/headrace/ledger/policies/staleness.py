@@ -55,7 +55,7 @@ def _regenerate(table: Table, stale: Rows, oldest_allowed: int) -> None:
     again = RowSet([row for unit in units if _can_regenerate(table, unit, oldest_allowed) for row in unit])
     emitted = again & table.emitted
     if emitted:
-        table.context.record(facts.Removed(table.name, in_order(emitted)))
+        dropping.remove(table, in_order(emitted), "regenerated")
     if again:
         table.context.record(facts.Regenerated(table.name, in_order(again - emitted)))
     dropping.drop(table, [row for row in stale if row not in again], "stale")

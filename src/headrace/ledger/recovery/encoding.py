@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from headrace.ledger.recovery.snapshot import Section
+from headrace.ledger.recovery.snapshot import SavedChunk, Section, Snapshot
 from headrace.ledger.table.tags import list_header
 
 SLICE_BYTES, SLICE_ITEMS = 32 * 1024, 256
 
 encoder = msgspec.msgpack.Encoder(enc_hook=list)  # for ranges of rows
+
+
+def with_chunks(image: bytes, change: Callable[[str, SavedChunk], SavedChunk]) -> bytes:
+    """A mark's image whose bytes have moved. `change` gets each chunk with the name of its field."""
+    snapshot = msgspec.msgpack.decode(image, type=Snapshot)
+    for field in (field for partition in snapshot.partitions for field in partition.fields):
+        field.chunks = [change(field.name, chunk) for chunk in field.chunks]
+    return encoder.encode(snapshot)
 
 
 def encode_in_slices(value: Any, pieces: list[bytes | bytearray]) -> Iterator[None]:

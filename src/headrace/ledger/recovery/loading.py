@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from msgspec.structs import replace
@@ -13,8 +14,9 @@ from headrace.ledger.diagnostics.invariants import validate
 from headrace.ledger.recovery import format1
 from headrace.ledger.recovery.restoring import restore
 from headrace.ledger.recovery.snapshot import Snapshot
-from headrace.ledger.state import State
+from headrace.ledger.state import Partition, State
 from headrace.ledger.table import facts
+from headrace.ledger.table.past import Past
 from headrace.protocol.cells import Write
 from headrace.protocol.commands import Load
 
@@ -63,7 +65,9 @@ def _rehearse(state: State, snapshot: Snapshot, packs: list[Write], service: int
     if [pack.nbytes for pack in packs] != [size for _, _, size in snapshot.blobs]:
         raise CorruptData("the checkpoint's data does not match its description")
     rehearsal, partitions = State(state.now), snapshot.partitions
-    rehearsal.blobs.stores = {key: replace(store, stored_bytes=0) for key, store in state.blobs.stores.items()}
+    rehearsal.blobs.stores = {
+        key: replace(store, stored_bytes=0, kept_bytes=0) for key, store in state.blobs.stores.items()
+    }
     try:
         if snapshot.sessions or snapshot.stores or any(task.leases for each in partitions for task in each.tasks):
             raise ValueError("it is a snapshot")
@@ -89,17 +93,25 @@ def _counts(snapshot: Snapshot) -> Iterator[int]:
 def _shift(state: State, snapshot: Snapshot, service: int) -> int:
     """An id that this service has given to some other row must never name one of these."""
     ids = [entry[0] for each in snapshot.partitions for entries in (each.rows[:1], each.groups) for entry in entries]
+    ids += [0] if snapshot.past else []
     return 0 if snapshot.service == service or min(ids, default=state.next_row) >= state.next_row else state.next_row
 
 
 def load(state: State, snapshot: Snapshot, packs: list[Write], service: int) -> None:
-    instances = {name: partition.instance for name, partition in state.partitions.items()}
-    for name in instances:
-        state.clear(name)
+    with replacing_partitions(state):
+        state.past = Past(state.blobs, state.past.history_bytes)
+        restore(state, snapshot, packs, _shift(state, snapshot, service))
+
+
+@contextmanager
+def replacing_partitions(state: State) -> Iterator[list[Partition]]:
+    """Gives the old ones, which have been taken away. The body makes the new ones, and recounts the bytes."""
     state.free_all()
-    restore(state, snapshot, packs, _shift(state, snapshot, service))
+    old = [state.close(name) for name in list(state.partitions)]
+    yield old
+    instances = {partition.name: partition.instance for partition in old}
     state.loaded_at = state.next_serial
     for name, partition in state.partitions.items():
-        # The same instance, so that streams go on over the loaded rows.
+        # The same instance, so that streams go on over the new rows.
         partition.instance = instances.get(name, state.next_serial)
         state.next_serial += 1

@@ -1,4 +1,4 @@
-"""Makes a snapshot of everything, or a checkpoint of what outlives workers and stores.
+"""Writes the state down: as a snapshot of everything, a checkpoint, or a mark's image.
 
 The state is copied at once, which is quick: the copies share all that never changes. The long lists of a `Snapshot`
 are then iterators over those copies, so they can be written out while the ledger goes on.
@@ -7,60 +7,68 @@ are then iterators over those copies, so they can be written out while the ledge
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from headrace.errors import Unavailable
 from headrace.ledger.recovery import snapshot as saved
-from headrace.ledger.recovery.encoding import encode_in_slices
+from headrace.ledger.recovery.encoding import encode_in_slices, with_chunks
+from headrace.ledger.recovery.packing import Packer
 from headrace.ledger.state import Partition, State
+from headrace.ledger.table import keys
+from headrace.ledger.table.archive import Archive
+from headrace.ledger.table.cells import CellMap
 from headrace.ledger.table.chunks import Chunk
-from headrace.ledger.table.fields import Field
+from headrace.ledger.table.columns import RowColumns
+from headrace.ledger.table.entries import CellsChanged
+from headrace.ledger.table.past import Mark
 from headrace.ledger.table.records import BatchSeries, Lease, Task
 from headrace.ledger.table.rows import Rows, RowSet, RunMap, in_order, pop_slice, runs
 from headrace.ledger.table.tags import TagBlock, encoded_list
 from headrace.protocol.cells import Column
-from headrace.protocol.replies import Saved
-from headrace.settings import FORMAT, MIB
+from headrace.settings import FORMAT
 
-PACK_BYTES = 64 * MIB
-PACK_SPANS = 4096  # a pack is one read, and a store answers no other call while it looks up the spans
+# A checkpoint has what outlives workers and stores. An image has that too, but not the past, and leaves the bytes be.
+Kind = Literal["snapshot", "checkpoint", "image"]
 
 
 class Saving:
     """Iterate over it to the end. Then `pieces` are the encoded snapshot, and `packs` say where its bytes are."""
 
-    def __init__(self, state: State, service: int, checkpoint: bool) -> None:
+    def __init__(self, state: State, service: int, kind: Kind) -> None:
+        with_past = kind != "image" and bool(state.past.archives or state.past.log)
+        if with_past:
+            state.settle_past()
         self.pieces: list[bytes | bytearray] = []
-        self.packs = Saved([], {})
-        self.blobs = state.blobs.by_id.copy()
-        self._checkpoint = checkpoint
-        # A pack passes through a store in one piece, so even a small store that spills can load its own checkpoint.
-        self._pack_limit = min([PACK_BYTES, *(store.capacity_bytes // 4 for store in state.blobs.stores.values())])
-        self._pack_sizes: list[int] = []
-        self._packed_partition: str | None = None
+        self.blobs = {} if kind == "image" else state.blobs.by_id.copy()
+        self._kind, self._with_workers = kind, kind == "snapshot"
+        self._packer = Packer([store.capacity_bytes for store in state.blobs.stores.values()], with_past)
+        self.packs = self._packer.packs
+        self._preparations: list[Iterator[None]] = []
         blobs: Any
-        if checkpoint:
-            blobs = ((number, [], size) for number, size in enumerate(self._pack_sizes, 1))
+        if kind == "checkpoint":
+            blobs = ((number, [], size) for number, size in enumerate(self._packer.sizes, 1))
         else:
             homes = list(map(attrgetter("homes"), self.blobs.values()))
             blobs = ((blob.id, own, blob.size) for blob, own in zip(self.blobs.values(), homes))
-        sessions = () if checkpoint else state.sessions.values()
+        sessions = state.sessions.values() if self._with_workers else ()
         snapshot = saved.Snapshot(
             service=service,
             next_row=state.next_row,
             format=FORMAT,
             next_serial=state.next_serial,
-            loaded_at=0 if checkpoint else state.loaded_at,
+            loaded_at=state.loaded_at if self._with_workers else 0,
             counters={name: counter.value for name, counter in state.counters.items()},
+            history_bytes=state.past.history_bytes,
             partitions=_later(list(map(self._partition, state.partitions.values()))),
+            past=self._past(state) if with_past else None,
             blobs=blobs,
             sessions=_later([saved.SavedSession(each.id, each.worker, dict(each.last)) for each in sessions]),
-            stores=[] if checkpoint else list(map(replace, state.blobs.stores.values())),
+            stores=list(map(replace, state.blobs.stores.values())) if self._with_workers else [],
         )
-        self._slices = encode_in_slices(snapshot, self.pieces)
+        self._slices = chain(*self._preparations, encode_in_slices(snapshot, self.pieces))
 
     def __iter__(self) -> Iterator[None]:
         return self._slices
@@ -73,11 +81,13 @@ class Saving:
 
     def _partition(self, partition: Partition) -> saved.SavedPartition:
         groups = partition.groups
-        left_out = partition.removed.copy() if self._checkpoint else RowSet()
+        left_out = RowSet() if self._with_workers else partition.removed.copy()
         gone = in_order(left_out)
-        keys, arrived = partition.keys.copy(), {group: group.arrived for group in groups.unclosed.values()}
+        arrived = {group: group.arrived for group in groups.unclosed.values()}
         replaced = [(name, rows - left_out) for name, rows in partition.replaced.items()]
-        origins = _copy(partition.origins, gone)
+        fields = [field.copy() for field in partition.fields.values()]
+        for field in fields:
+            field.forget(gone)
         # A lease on dropped rows still needs their groups. These go first, since a later group may have the same name.
         emptied = [group for group in groups.of(in_order(partition.removed - left_out)) if group.gone]
         return saved.SavedPartition(
@@ -85,14 +95,12 @@ class Saving:
             instance=partition.instance,
             settings=partition.settings,
             version=partition.version,
+            peak=partition.peak,
             sealed=partition.sealed,
-            **{name: _runs(getattr(partition, name) - left_out) for name in _ROW_SETS},
+            **_columns(partition, gone),
+            **{name: _runs(getattr(partition, name) - left_out) for name in ("aside", "removed", "deleted")},
             replaced=_later((name, *run) for name, rows in replaced for run in _runs(rows)),
-            keys=_later((row, key) for row, key in keys.items() if row not in left_out),
-            origins=_later((start, stop, *origin) for start, stop, origin in origins),
-            stamps=_later(_copy(partition.stamps.by_row, gone)),
-            tags=_tags(origins, partition.tags.blocks.copy(), partition.first_tags.blocks.copy()),
-            fields=_later([self._field(partition.name, field, gone) for field in partition.fields.values()]),
+            fields=_later([self._field(partition.name, field) for field in fields]),
             tasks=_later([self._task(task) for task in partition.tasks.values()]),
             groups=_later(
                 (g.id, g.name, arrived.get(g, g.arrived), g not in arrived) for g in [*emptied, *groups.by_id.values()]
@@ -104,7 +112,7 @@ class Saving:
             policies=_later(
                 [
                     saved.SavedPolicy(
-                        name=p.name, state=p.save(not self._checkpoint), by_id=_later(p.by_id.copy().items())
+                        name=p.name, state=p.save(self._with_workers), by_id=_later(p.by_id.copy().items())
                     )
                     for p in partition.policies
                 ]
@@ -116,9 +124,48 @@ class Saving:
             lost=list(partition.lost),
         )
 
+    # The past
+
+    def _past(self, state: State) -> saved.SavedPast:
+        past, log, overwritten = state.past, list(state.past.log), list[saved.SavedField]()
+        for position, entry in enumerate(log):
+            if type(entry) is CellsChanged and entry.before:
+                log[position] = replace(entry, before=len(overwritten))
+                overwritten.append(self._field(entry.partition, entry.before.copy(), kept=True))
+        self._preparations += [mark.encoding for mark in past.marks.values()]
+        return saved.SavedPast(
+            archives=_later([self._archive(state, name, archive) for name, archive in past.archives.items()]),
+            history=_later(list(past.history)),
+            log=_later(log),
+            overwritten=_later(overwritten),
+            marks=_later(self._mark(name, mark) for name, mark in past.marks.copy().items()),
+        )
+
+    def _archive(self, state: State, name: str, archive: Archive) -> saved.SavedArchive:
+        fields, table = {each.name: each.copy() for each in archive.fields.values()}, state.partitions.get(name)
+        if table is not None and not self._with_workers and (pinned := table.removed & archive.rows):
+            for field in table.fields.values():
+                fields.setdefault(field.name, CellMap(field.name)).copy_from(field, in_order(pinned))
+        done = [(task, rows.copy()) for task, rows in archive.done.items()]
+        return saved.SavedArchive(
+            name=name,
+            settings=archive.settings,
+            sealed=archive.sealed,
+            **_columns(archive, ()),
+            fields=_later([self._field(name, field, kept=True) for field in fields.values()]),
+            fates=_later((start, stop, *fate) for start, stop, fate in archive.fates.copy()),
+            members=_later((start, stop, group.id, group.name) for start, stop, group in archive.groups.copy()),
+            done=_later((task, *run) for task, rows in done for run in _runs(rows)),
+        )
+
+    def _mark(self, name: str, mark: Mark) -> saved.SavedMark:
+        image = with_chunks(mark.image(), self._packer.packed) if self._kind == "checkpoint" else mark.image()
+        return saved.SavedMark(name, image, mark.in_flight, mark.shift)
+
     # Cells
 
-    def _field(self, partition: str, field: Field, gone: Rows) -> saved.SavedField:
+    def _field(self, partition: str, field: CellMap, kept: bool = False) -> saved.SavedField:
+        """`field` is a copy, which nothing will change."""
         live: dict[Chunk, tuple[int, list[int]]] = {}  # its number, and the start and stop of each stretch of positions
 
         def number(chunk: Chunk, first: int, last: int) -> int:
@@ -128,56 +175,27 @@ class Saving:
 
         def chunks() -> Iterator[saved.SavedChunk]:
             for chunk in list(live):
-                yield self._chunk(partition, chunk, live.pop(chunk)[1])  # popped, so that they are not freed at once
+                edges = live.pop(chunk)[1]  # popped, so that they are not freed at once
+                sizes = chunk.size if chunk.offsets is None else chunk.sizes(0, chunk.count)
+                column = Column("", chunk.form, sizes, list(chunk.dims), chunk.start)
+                source = saved.SavedChunk(chunk.blob.id, column, chunk.count, chunk.version)
+                if self._kind == "checkpoint":
+                    source = self._packer.pack(partition, field.name, chunk, source, None if kept else edges)
+                yield source
 
-        tails = field.tails.copy()
-        for row in gone if tails else ():
-            tails.pop(row, None)
+        if kept and self._kind == "checkpoint":
+            self._preparations.append(self._packer.include(field))
         return saved.SavedField(
             name=field.name,
             families=[family.form for family in field.forms.families.values()],
             cells=_later(
                 (start, stop, number(at.chunk, at.position(start), at.position(stop - 1)), at.base, at.repeat)
-                for start, stop, at in _copy(field.cells, gone)
+                for start, stop, at in field.cells
             ),
-            tails=_later((row, number(chunk, at, at), at) for row, tail in tails.items() for chunk, at in tail),
+            tails=_later((row, number(chunk, at, at), at) for row, tail in field.tails.items() for chunk, at in tail),
             chunks=_later(chunks()),
-            open=_runs(field.open - RowSet(gone)),
+            open=_runs(field.open.copy()),
         )
-
-    def _chunk(self, partition: str, chunk: Chunk, edges: list[int]) -> saved.SavedChunk:
-        sizes = chunk.size if chunk.offsets is None else chunk.sizes(0, chunk.count)
-        column = Column("", chunk.form, sizes, list(chunk.dims), chunk.start)
-        number = self._pack(partition, chunk, column, edges) if self._checkpoint else chunk.blob.id
-        return saved.SavedChunk(number, column, chunk.count, chunk.version)
-
-    def _pack(self, partition: str, chunk: Chunk, column: Column, edges: list[int]) -> int:
-        """Lays the live cells back to back, so that a checkpoint is about the size of its data. Returns the pack."""
-        stretches, end = [], 0
-        for start, stop in sorted(zip(edges[::2], edges[1::2])):
-            if stop > end:  # rows that share a cell overlap
-                stretches.append((max(start, end), stop - max(start, end)))
-                end = stop
-        if sum(count for _, count in stretches) < chunk.count:
-            column.sizes = sizes = [0] * chunk.count
-            for first, count in stretches:
-                sizes[first : first + count] = chunk.sizes(first, count)
-        spans = [span for stretch in stretches if (span := chunk.span(*stretch))[1]]
-        column.start, nbytes, packs = 0, sum(size for _, size in spans), self._pack_sizes
-        if not nbytes:
-            return 0
-        if not chunk.blob.homes:
-            raise Unavailable("some rows have just been lost with their store; save again")
-        # A pack belongs to one partition, so that clearing that frees it.
-        is_full = bool(packs) and (packs[-1] + nbytes > self._pack_limit or len(self.packs.packs[-1]) >= 3 * PACK_SPANS)
-        if partition != self._packed_partition or is_full:
-            self._packed_partition = partition
-            packs.append(0)
-            self.packs.packs.append([])
-        column.start, packs[-1] = packs[-1], packs[-1] + nbytes
-        self.packs.homes[chunk.blob.id] = chunk.blob.homes
-        self.packs.packs[-1] += [number for span in spans for number in (chunk.blob.id, *span)]
-        return len(packs)
 
     # Progress
 
@@ -188,18 +206,20 @@ class Saving:
             done=_runs(task.done.copy()),
             uses=_later(task.uses.copy().items()),
             finished=task.finished,
-            handed=task.handed,
+            handed=task.handed - (len(task.held) if self._kind == "image" else 0),  # it seeds the random orders
             max_staleness_seen=task.max_staleness_seen,
             reads=task.reads,
             extends=task.extends,
             filter_ended=task.filter_ended,
-            series=[each for each in series if each.batches or not self._checkpoint],
-            leases=[] if self._checkpoint else _later(list(map(_lease, task.leases.values()))),
+            series=[each for each in series if each.batches or self._kind != "checkpoint"],
+            leases=_later(list(map(_lease, task.leases.values()))) if self._with_workers else [],
+            replay=_later(task.replay[:]),
+            rewound_at=task.rewound_at if self._with_workers else 0,
         )
 
     def _series(self, task: Task, name: str, series: BatchSeries) -> saved.SavedSeries:
-        """A checkpoint has only the batches that can be asked for again; the rows of the others are simply due."""
-        batches, whole = [], not self._checkpoint
+        """Without the workers, it has only the batches that can be asked for again. The others' rows are simply due."""
+        batches, whole = [], self._with_workers
         for batch in series.batches.values():
             if whole or batch.keep:
                 shards = [
@@ -212,10 +232,21 @@ class Saving:
                     saved.SavedBatch(batch.index, batch.peers, batch.keep, batch.terms, batch.retired, shards)
                 )
         readers = (dict(series.ends), sorted(series.sessions), dict(series.players)) if whole else ({}, [], {})
-        return saved.SavedSeries(name, series.size, series.next_index, batches, *readers)
+        due = [each.index for each in series.batches.values() if not each.keep and any(s.left for s in each.shards)]
+        next_index = min(due) if due and self._kind == "image" else series.next_index
+        return saved.SavedSeries(name, series.size, next_index, batches, *readers)
 
 
-_ROW_SETS = ("rows", "aside", "removed", "deleted", "emitted")
+def _columns(source: RowColumns, gone: Rows) -> dict[str, Any]:
+    origins = _copy(source.origins, gone)
+    return {
+        "rows": _runs(source.rows.copy()),
+        "emitted": _runs(source.emitted - RowSet(gone)),
+        "keys": keys.items(_copy(source.keys, gone)),
+        "origins": ((start, stop, *origin) for start, stop, origin in origins),
+        "stamps": iter(_copy(source.stamps.by_row, gone)),
+        "tags": _tags(origins, source.tags.blocks.copy(), source.first_tags.blocks.copy()),
+    }
 
 
 def _lease(lease: Lease) -> saved.SavedLease:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.ledger.table.entries import AnyEntry, Departed, Had
 from headrace.ledger.table.facts import Leased, Outcome, ShardPlan
 from headrace.protocol.cells import Column, Form
 from headrace.protocol.options import PartitionSettings
@@ -16,6 +17,7 @@ from headrace.protocol.status import StoreStatus
 from headrace.protocol.types import TagValue
 
 MAX_RUN_ROWS = 4096
+LOST_BLOB = -1  # in place of a pack, for bytes of the past that went down with their store
 
 Runs = list[tuple[int, int]]
 TagList = list[dict[str, TagValue]]  # one for each row, or one for all
@@ -30,6 +32,10 @@ class SavedChunk(Struct, array_like=True):
     column: Column
     count: int
     version: int | None
+
+    def identity(self, field: str) -> tuple[str, int, int]:
+        """A table, its archive and a mark's image may all list the same chunk."""
+        return field, self.blob, self.column.start
 
 
 class SavedField(Section, kw_only=True):
@@ -87,6 +93,8 @@ class SavedTask(Section, kw_only=True):
     filter_ended: bool
     series: list[SavedSeries]
     leases: list[SavedLease]
+    replay: list[Had] = []
+    rewound_at: int = 0
 
 
 class SavedPolicy(Section, kw_only=True):
@@ -95,23 +103,27 @@ class SavedPolicy(Section, kw_only=True):
     by_id: list[tuple[int, int]]
 
 
-class SavedPartition(Section, kw_only=True):
+class SavedRows(Section, kw_only=True):
     name: str
-    instance: int
     settings: PartitionSettings
-    version: int
     sealed: bool
     rows: Runs
-    aside: Runs
-    removed: Runs
-    deleted: Runs
     emitted: Runs
-    replaced: list[tuple[str | None, int, int]]  # a field, and a run
     keys: list[tuple[int, str]]
     origins: list[tuple[int, int, tuple[str, ...], int | None]]
     stamps: list[tuple[int, int, int]]
     tags: list[tuple[int, int, TagList, TagList | None]]  # a run, its tags, and its first tags if those differ
     fields: list[SavedField]
+
+
+class SavedPartition(SavedRows, kw_only=True):
+    instance: int
+    version: int
+    peak: int = 0
+    aside: Runs
+    removed: Runs
+    deleted: Runs
+    replaced: list[tuple[str | None, int, int]]  # a field, and a run
     tasks: list[SavedTask]
     groups: list[tuple[int, int | str | None, int, bool]]  # id, name, rows that have arrived, and whether closed
     members: list[tuple[int, int, int]]  # a run, and its group
@@ -124,6 +136,27 @@ class SavedPartition(Section, kw_only=True):
     dropped: dict[str, int]
     dropped_groups: dict[str, int]
     lost: list[int | str]
+
+
+class SavedArchive(SavedRows, kw_only=True):
+    fates: list[tuple[int, int, float, str, str, bool]]  # a run, and its `Fate`
+    members: list[tuple[int, int, int, int | str | None]]  # a run, and its group's id and name
+    done: list[tuple[str, int, int]]  # a task, and a run
+
+
+class SavedMark(Struct):
+    name: str
+    image: bytes  # a `Snapshot` with nothing but partitions and versions, whose chunks name this one's blobs
+    in_flight: list[Had]
+    shift: int
+
+
+class SavedPast(Section, kw_only=True):
+    archives: list[SavedArchive]
+    history: list[Departed]
+    log: list[AnyEntry]
+    overwritten: list[SavedField]  # for the entries of the log that name them by position
+    marks: list[SavedMark]
 
 
 class SavedSession(Struct):
@@ -139,7 +172,9 @@ class Snapshot(Section, kw_only=True):
     next_serial: int
     loaded_at: int
     counters: dict[str, int]
+    history_bytes: int = 0
     partitions: list[SavedPartition]
+    past: SavedPast | None = None
     blobs: list[tuple[int, list[int], int]]  # id, stores and size; in a checkpoint, its packs, numbered from 1
     sessions: list[SavedSession]
     stores: list[StoreStatus]

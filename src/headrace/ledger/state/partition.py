@@ -39,6 +39,13 @@ class Partition(Table):
     def apply_decision(self, fact: facts.PolicyDecided) -> None:
         next(policy for policy in self.policies if policy.name == fact.policy).apply(fact.what, fact.value)
 
+    def pass_batch(self, fact: facts.BatchPassed) -> None:
+        task = self.task(fact.task)
+        del task.replay[fact.position]
+        if not task.replay:
+            task.replayed_at = None
+            self.indexes.discard_all()  # their rules were made for a replay
+
     def enforce(self, rows: Rows) -> None:
         for policy in self.policies:
             policy.enforce(rows)

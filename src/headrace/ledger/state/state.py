@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from headrace.ledger.state.partition import Partition
 from headrace.ledger.state.sessions import Session
 from headrace.ledger.table import facts, progress
+from headrace.ledger.table.cells import CellMap
 from headrace.ledger.table.context import Context
 from headrace.ledger.table.records import Lease, RankShard, VersionCounter
 from headrace.ledger.table.rows import Rows, RowSet
@@ -30,7 +31,7 @@ class State(Context):
         self.leases: dict[int, Lease] = {}
         self.next_serial = 1  # leases and instances of partitions
         self.loaded_at = 0  # leases with a lower serial are from before the latest load
-        self.freeing: deque[Iterator[None]] = deque()  # cleared partitions whose bytes have yet to be freed
+        self.freeing: deque[Iterator[None]] = deque()  # what cleared partitions and removed marks have yet to let go of
         self.recorded: list[facts.Fact] = []  # since whoever runs the ledger last took them
         self.touched: dict[str, None] = {}  # partitions whose waiters deserve another look
 
@@ -70,7 +71,8 @@ class State(Context):
         self.counter_changes += 1
         return partition
 
-    def clear(self, name: str) -> None:
+    def close(self, name: str) -> Partition:
+        """Takes a partition away, but leaves its bytes as they are."""
         self.touch(partition := self.partitions[name])
         for task in partition.tasks.values():
             for lease in list(task.leases.values()):
@@ -80,7 +82,18 @@ class State(Context):
         partition.indexes.discard_all()
         partition.cleared = True
         del partition.counter.partitions[name], self.partitions[name]
-        self.freeing.append(partition.dismantle())
+        return partition
+
+    def cell_maps(self) -> Iterator[CellMap]:
+        """All that need bytes, once nothing is left in `freeing`."""
+        for partition in self.partitions.values():
+            yield from partition.fields.values()
+        yield from self.past.cell_maps()
+
+    def settle_past(self) -> None:
+        """Call before reading the archives or the log."""
+        if self.past.archives or self.past.log:
+            self.free_all()
 
     def free_slice(self) -> None:
         if self.freeing and next(self.freeing[0], self) is self:
@@ -92,15 +105,29 @@ class State(Context):
 
     def _cleared(self, fact: facts.Cleared) -> None:
         self.partitions[fact.partition].note("cleared", ())
-        self.clear(fact.partition)
+        self.freeing.append(self.close(fact.partition).dismantle(fact.when))
 
     def _advanced(self, fact: facts.Advanced) -> None:
         partition = self.partitions[fact.partition]
         partition.note("advanced", (), detail=str(fact.version))
+        for each in map(self.partitions.__getitem__, partition.counter.partitions):
+            self.touch(each)
+            if each.is_catching_up:
+                each.indexes.discard_all()  # what their rules hold back depends on the version
         partition.counter.value = fact.version
         self.counter_changes += 1
-        for name in partition.counter.partitions:
-            self.touch(self.partitions[name])
+
+    # The past
+
+    def unmark(self, name: str) -> None:
+        self.freeing.append(self.past.remove_mark(name))
+
+    def _history_limited(self, fact: facts.HistoryLimited) -> None:
+        self.past.history_bytes = fact.nbytes
+
+    def _history_forgotten(self, fact: facts.HistoryForgotten) -> None:
+        self.free_all()
+        self.past.forget(fact.rows)
 
     # Leases
 
@@ -182,7 +209,8 @@ class State(Context):
 
     def _store_joined(self, fact: facts.StoreJoined) -> None:
         known = self.blobs.stores.get(fact.store.id)
-        self.blobs.stores[fact.store.id] = replace(fact.store, stored_bytes=known.stored_bytes if known else 0)
+        stored, kept = (known.stored_bytes, known.kept_bytes) if known else (0, 0)
+        self.blobs.stores[fact.store.id] = replace(fact.store, stored_bytes=stored, kept_bytes=kept)
         self.blobs.relieved.add(fact.store.id)
 
     # A replay frees a cleared partition at once, so these two may name blobs that it no longer has.
@@ -208,6 +236,7 @@ _ON_PARTITION: dict[type, Callable[[Partition, Any], object]] = {
     facts.ReplacedByEmit: Partition.replace,
     facts.Removed: Partition.remove,
     facts.PolicyDecided: Partition.apply_decision,
+    facts.BatchPassed: Partition.pass_batch,
     facts.Finished: progress.finish,
     facts.Unfinished: progress.unfinish,
     facts.Regenerated: progress.regenerate,
@@ -234,4 +263,8 @@ _ON_STATE: dict[type, Callable[[State, Any], object]] = {
     facts.StoreJoined: State._store_joined,
     facts.BlobsLost: State._blobs_lost,
     facts.Copied: State._copied,
+    facts.BatchGiven: lambda state, fact: state.past.log.append(fact.batch),
+    facts.Unmarked: lambda state, fact: state.unmark(fact.name),
+    facts.HistoryLimited: State._history_limited,
+    facts.HistoryForgotten: State._history_forgotten,
 }

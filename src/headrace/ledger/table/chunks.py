@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from operator import sub
 
@@ -26,6 +26,7 @@ class Chunk(Struct, eq=False, gc=False):
     live: int
     sharers: array[int] | None = None  # rows that still have each cell, after a put with `repeat`
     family: Family | None = None  # once it is in a field
+    keepers: array[int] | None = None  # as `sharers`, for the rows that only a mark or the history has
 
     def span(self, first: int, count: int) -> tuple[int, int]:
         """The offset in the blob, and the size, of some cells."""
@@ -65,6 +66,12 @@ class Placement(Struct, eq=False, gc=False):
 
     def position(self, row: int) -> int:
         return (row - self.base) // self.repeat
+
+    def shares(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The position of each cell of these rows, and how many of them have it."""
+        for position in range(self.position(start), self.position(stop - 1) + 1):
+            first = self.base + position * self.repeat
+            yield position, min(stop, first + self.repeat) - max(start, first)
 
 
 def make_chunk(column: Column, count: int, blob: Blob, version: int | None) -> Chunk:

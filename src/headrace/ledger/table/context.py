@@ -7,6 +7,7 @@ from collections import deque
 
 from headrace.ledger.table.blobs import Blobs
 from headrace.ledger.table.facts import Fact
+from headrace.ledger.table.past import Past
 from headrace.ledger.table.timers import Timers
 from headrace.ledger.table.totals import Totals
 from headrace.protocol.status import Event
@@ -37,6 +38,7 @@ class Context(ABC):
         self.now = now
         self.next_row = 0
         self.blobs = Blobs()
+        self.past = Past(self.blobs)
         self.timers = Timers()
         self.history = History()
         self.totals = Totals()

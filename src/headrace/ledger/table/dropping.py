@@ -8,19 +8,27 @@ from headrace.ledger.table.rows import Rows, RowSet, in_order
 from headrace.ledger.table.table import Table
 
 
+def remove(table: Table, rows: Rows, how: str) -> None:
+    table.context.record(facts.Removed(table.name, rows, when=table.context.now, how=how))
+
+
+def evict(table: Table, rows: Rows) -> None:
+    table.context.record(facts.Removed(table.name, rows, "evicted", used=True, when=table.context.now))
+
+
 def drop(table: Table, rows: Rows, reason: str, whole_groups: bool = True) -> int:
     """Returns how many rows went."""
     groups = [group.id for group in table.groups.of(rows)] if whole_groups else []
     rows = table.groups.whole(rows) if whole_groups else rows
     if rows:
-        table.context.record(facts.Removed(table.name, rows, reason, groups))
+        table.context.record(facts.Removed(table.name, rows, reason, groups, when=table.context.now))
     return len(rows)
 
 
 def drop_groups(table: Table, groups: list[Group], reason: str) -> None:
     if groups:
-        rows = [row for group in groups for row in group.rows]
-        table.context.record(facts.Removed(table.name, rows, reason, [group.id for group in groups]))
+        rows, ids = [row for group in groups for row in group.rows], [group.id for group in groups]
+        table.context.record(facts.Removed(table.name, rows, reason, ids, when=table.context.now))
 
 
 def free_finished(table: Table, rows: Rows) -> None:
@@ -32,4 +40,4 @@ def free_finished(table: Table, rows: Rows) -> None:
             if not finished:
                 return
         if finished := finished - table.aside:
-            table.context.record(facts.Removed(table.name, in_order(finished)))
+            remove(table, in_order(finished), "freed")

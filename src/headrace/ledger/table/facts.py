@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.rows import Rows
 from headrace.protocol.cells import Write
 from headrace.protocol.options import PartitionSettings
@@ -52,11 +53,13 @@ class Written(PartitionFact, tag="write"):
     write: Write
     version: int | None
     append: bool = False  # to cells that stay open
+    task: str | None = None  # that committed it
 
 
 class CellsClosed(PartitionFact, tag="close cells"):
     rows: Rows
     fields: list[str]
+    task: str | None = None
 
 
 class Erased(PartitionFact, tag="erase"):
@@ -68,6 +71,7 @@ class Tagged(PartitionFact, tag="tag"):
     rows: Rows
     tags: RowTags
     replace: bool = False
+    task: str | None = None
 
 
 class ReplacedByEmit(PartitionFact, tag="replace"):
@@ -93,6 +97,8 @@ class Removed(PartitionFact, tag="remove"):
     reason: str | None = None  # None for rows that were freed or deleted, not dropped
     groups: list[int] = []  # dropped whole
     used: bool = False  # dropped, but not wasted, so that no credit comes back
+    when: float = 0.0
+    how: str = "deleted"  # as in a `Fate`, for rows that have no `reason`
 
 
 class Regenerated(PartitionFact, tag="regenerate"):
@@ -141,7 +147,7 @@ class Sealed(PartitionFact, tag="seal"):
 
 
 class Cleared(PartitionFact, tag="clear"):
-    pass
+    when: float = 0.0
 
 
 class Advanced(PartitionFact, tag="advance"):
@@ -185,6 +191,19 @@ class BatchSkipped(PartitionFact, tag="skip batch"):
 class SeriesDiscarded(PartitionFact, tag="discard series"):
     task: str
     series: str
+
+
+class BatchGiven(Fact, tag="give batch"):
+    """Recorded only while there is a mark."""
+
+    batch: Had
+
+
+class BatchPassed(PartitionFact, tag="pass batch"):
+    """Nothing is left to do of a batch in the task's replay."""
+
+    task: str
+    position: int
 
 
 class ShardReader(Struct, array_like=True, gc=False):
@@ -266,9 +285,32 @@ class Loaded(Fact, tag="load"):
     packs: list[Write]
 
 
+class Marked(Fact, tag="mark"):
+    name: str
+
+
+class Unmarked(Fact, tag="unmark"):
+    name: str
+
+
+class Rewound(Fact, tag="rewind"):
+    name: str
+    tasks: list[str] | None
+    when: float
+
+
+class HistoryLimited(Fact, tag="limit history"):
+    nbytes: int
+
+
+class HistoryForgotten(Fact, tag="forget history"):
+    rows: int  # the oldest
+
+
 AnyFact = (
     Configured | Added | Written | CellsClosed | Erased | Tagged | ReplacedByEmit | Finished | Unfinished | Removed
     | Regenerated | SetAside | GroupsClosed | GroupsForbidden | DeadlineSet | PolicyDecided | FilterEnded | Sealed
     | Cleared | Advanced | BatchReserved | SeriesEnded | BatchSkipped | SeriesDiscarded | Leased | Returned | Answered
-    | SessionOpened | SessionClosed | StoreJoined | BlobsLost | Copied | Loaded
+    | SessionOpened | SessionClosed | StoreJoined | BlobsLost | Copied | Loaded | BatchGiven | BatchPassed | Marked
+    | Unmarked | Rewound | HistoryLimited | HistoryForgotten
 )  # fmt: skip

@@ -1,25 +1,19 @@
-"""Which cell each row has in one field."""
+"""The cells that a table's rows have in one field, and the bytes that those take."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
 
 from headrace.ledger.table.blobs import Blobs
-from headrace.ledger.table.chunks import Cell, Chunk, Placement
-from headrace.ledger.table.forms import Forms
-from headrace.ledger.table.rows import Rows, RowSet, RunMap, runs
+from headrace.ledger.table.cells import CellMap
+from headrace.ledger.table.chunks import Chunk, Placement
+from headrace.ledger.table.rows import Rows, runs
 from headrace.protocol.cells import VARIES, Form
 
 
-class Field:
+class Field(CellMap):
     def __init__(self, name: str, blobs: Blobs) -> None:
-        self.name = name
-        self.forms = Forms()
-        self.cells = RunMap[Placement]()
-        self.tails: dict[int, tuple[Cell, ...]] = {}  # the later segments of cells that were extended
-        self.ready = RowSet()  # rows whose cell is finished
-        self.open = RowSet()  # rows whose cell is still being extended
+        super().__init__(name)
         self.nbytes = 0
         self.shared = False  # whether some rows have had one cell between them
         self._blobs = blobs
@@ -29,21 +23,18 @@ class Field:
         form = self.forms.merged()
         return growing(form) if (self.tails or self.open) and form.shape else form
 
-    def has_any(self, rows: RowSet) -> bool:
-        return self.ready.intersect(rows) or self.open.intersect(rows)
-
-    def add_chunk(self, chunk: Chunk) -> None:
-        nbytes = chunk.span(0, chunk.count)[1]
+    def add_chunk(self, chunk: Chunk, nbytes: int) -> None:
+        """Counts its live cells, which take so many bytes."""
         family = chunk.family = self.forms.add(chunk.form, nbytes)
         if chunk.form == family.form:
             chunk.form = family.form  # one object for the many chunks of small puts
         self.nbytes += nbytes
-        chunk.blob.chunks += 1
+        chunk.blob.cells += chunk.live
         self._blobs.count(chunk.blob, nbytes)
 
     def put(self, rows: Rows, chunk: Chunk, repeat: int = 1) -> None:
         """Gives the chunk's cells to rows that have none, and releases those that are for NO_ROW."""
-        self.add_chunk(chunk)
+        self.add_chunk(chunk, chunk.span(0, chunk.count)[1])
         if repeat > 1:
             self.shared, chunk.sharers = True, array("i", [repeat]) * chunk.count
         position = 0
@@ -58,7 +49,7 @@ class Field:
     def append(self, rows: Rows, chunk: Chunk) -> None:
         """As `put`, but a cell that is there already grows, and all stay open."""
         self.forms.cover(growing(chunk.form))
-        self.add_chunk(chunk)
+        self.add_chunk(chunk, chunk.span(0, chunk.count)[1])
         for position, row in enumerate(rows):
             if row < 0:
                 self.release(chunk, position, 1)
@@ -70,54 +61,52 @@ class Field:
             self.ready.discard(row)
             self.open.add(row)
 
-    def erase(self, rows: Rows) -> None:
+    def erase(self, rows: Rows, keeper: CellMap | None = None) -> None:
+        """With a `keeper`, the cells move there, and their bytes stay. `Blobs.sweep` must follow."""
+        if keeper is not None:
+            keeper.copy_from(self, rows)
+        keep = keeper is not None
         for start, stop, place in self.cells.runs(rows):
             if place is None:
                 continue
             if place.chunk.sharers is None:
-                self.release(place.chunk, start - place.base, stop - start)
+                self.release(place.chunk, start - place.base, stop - start, keep)
             else:
-                self._unshare(place, place.chunk.sharers, start, stop)
-        for start, stop in runs(rows):
-            self.cells.set_run(start, stop, None)
-            self.ready.remove_range(start, stop)
-            self.open.remove_range(start, stop)
+                self._unshare(place, place.chunk.sharers, start, stop, keep)
         for row in rows if self.tails else ():
-            for chunk, position in self.tails.pop(row, ()):
-                self.release(chunk, position, 1)
+            for chunk, position in self.tails.get(row, ()):
+                self.release(chunk, position, 1, keep)
+        self.forget(rows)
 
-    def _unshare(self, place: Placement, sharers: array[int], start: int, stop: int) -> None:
-        freed = []
-        for position in range(place.position(start), place.position(stop - 1) + 1):
-            first = place.base + position * place.repeat
-            sharers[position] -= min(stop, first + place.repeat) - max(start, first)
-            if not sharers[position]:
+    def _unshare(self, place: Placement, sharers: array[int], start: int, stop: int, keep: bool) -> None:
+        chunk, freed = place.chunk, []
+        if keep and chunk.keepers is None:
+            chunk.keepers = array("i", [0]) * chunk.count
+        keepers = chunk.keepers
+        for position, count in place.shares(start, stop):
+            sharers[position] -= count
+            if keep and keepers is not None:
+                keepers[position] += count
+            if sharers[position]:
+                continue
+            if keepers is not None and keepers[position]:
+                self.release(chunk, position, 1, keep=True)
+            else:
                 freed.append(position)
         for first, end in runs(freed):
-            self.release(place.chunk, first, end - first)
+            self.release(chunk, first, end - first)
 
-    def release(self, chunk: Chunk, first: int, count: int) -> None:
-        """No row has these cells any more. `Blobs.sweep` must follow."""
+    def release(self, chunk: Chunk, first: int, count: int, keep: bool = False) -> None:
+        """No row of the table has these cells any more."""
         offset, nbytes = chunk.span(first, count)
         self.nbytes -= nbytes
         chunk.live -= count
         assert chunk.family is not None
         self.forms.remove(chunk.family, nbytes, not chunk.live)
-        if not chunk.live:
-            chunk.blob.chunks -= 1
-        self._blobs.dead[chunk.blob] += (offset, nbytes) if nbytes else ()
-
-    def segments(self, row: int) -> list[Cell]:
-        place = self.cells.get(row)
-        return [] if place is None else [(place.chunk, place.position(row)), *self.tails.get(row, ())]
-
-    def stretches(self) -> Iterator[tuple[range, Chunk, range]]:
-        """All that is live: some rows, their chunk, and the positions of their cells in it."""
-        for start, stop, place in self.cells:
-            yield range(start, stop), place.chunk, range(place.position(start), place.position(stop - 1) + 1)
-        for row, tail in self.tails.items():
-            for chunk, position in tail:
-                yield range(row, row + 1), chunk, range(position, position + 1)
+        if keep:
+            self._blobs.count_kept(chunk.blob, nbytes)
+        else:
+            self._blobs.release(chunk.blob, count, offset, nbytes)
 
     def lengths(self, row: int) -> list[tuple[int | None, int]]:
         """The version and the tokens of each segment of a row's cell."""

@@ -42,6 +42,10 @@ class Forms:
             family.form, self._merged = wider, None
         return family
 
+    def cover_all(self, other: Forms) -> None:
+        for family in other.families.values():
+            self.cover(family.form)
+
     def add(self, form: Form, nbytes: int) -> Family:
         family = self.cover(form)
         if not family.nbytes:
@@ -55,6 +59,12 @@ class Forms:
         family.nbytes -= nbytes
         if not family.nbytes:
             self._merged = None
+
+    def reset(self) -> None:
+        """As if all the values had gone."""
+        for family in self.families.values():
+            family.chunks = family.nbytes = 0
+        self._merged = None
 
     def live(self) -> list[Form]:
         return [family.form for family in self.families.values() if family.chunks]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from headrace.ledger.table import facts
+from headrace.ledger.table.entries import Progressed
 from headrace.ledger.table.records import BatchSeries, GlobalBatch, Lease, RankShard, Task
 from headrace.ledger.table.rows import Rows, RowSet, in_order
 from headrace.ledger.table.table import Table
@@ -20,6 +21,8 @@ def hold(table: Table, task: Task, rows: Rows, holder: Lease | RankShard) -> Non
 
 def hand_back(table: Table, task: Task, rows: Rows) -> None:
     table.unhold(task, rows)
+    if table.context.past.marks and rows:
+        table.context.past.log.append(Progressed(table.name, rows, task.name, "returned"))
     for listener in table.listeners:
         listener.rows_returned(task, rows)
     table.changed(RowSet(rows), task)
@@ -30,6 +33,8 @@ def finish(table: Table, fact: facts.Finished) -> None:
     done = changed = RowSet(rows)
     if fact.skipped is None:
         table.note("finished", rows, task.name)
+        if table.context.past.marks:
+            table.context.past.log.append(Progressed(table.name, rows, task.name, "finished"))
         task.finished += len(rows)
         table.context.totals.task(task.name).finished += len(rows)
         if task.max_uses > 1:
@@ -40,6 +45,8 @@ def finish(table: Table, fact: facts.Finished) -> None:
     if task.held:
         table.unhold(task, rows)
     task.done |= done
+    if task.replay:
+        _strike_off(task, RowSet(rows))
     for listener in table.listeners:
         listener.rows_finished(task, rows)
     if task is table.generator:
@@ -48,13 +55,22 @@ def finish(table: Table, fact: facts.Finished) -> None:
     table.changed(changed, task)
 
 
+def _strike_off(task: Task, rows: RowSet) -> None:
+    """Takes each row out of the first batch of the replay that has it."""
+    for position, batch in enumerate(task.replay):
+        if own := rows & RowSet(batch.rows):
+            task.replay[position] = batch.without(own)
+            if not (rows := rows - own):
+                return
+
+
 def unfinish(table: Table, fact: facts.Unfinished) -> None:
     table.note("reset", fact.rows or (), fact.task or "")
     tasks = list(table.tasks.values()) if fact.task is None else [table.task(fact.task)]
-    _make_due(table, in_order(table.rows) if fact.rows is None else fact.rows, tasks)
+    make_due(table, in_order(table.rows) if fact.rows is None else fact.rows, tasks)
 
 
-def _make_due(table: Table, rows: Rows, tasks: list[Task]) -> None:
+def make_due(table: Table, rows: Rows, tasks: list[Task]) -> None:
     due = RowSet(rows)
     for task in tasks:
         task.done -= due
@@ -90,7 +106,7 @@ def regenerate(table: Table, fact: facts.Regenerated) -> None:
     for task in table.tasks.values():
         table.unhold(task, rows)
     table.announce(rows)
-    _make_due(table, rows, list(table.tasks.values()))
+    make_due(table, rows, list(table.tasks.values()))
 
 
 def set_aside(table: Table, fact: facts.SetAside) -> None:

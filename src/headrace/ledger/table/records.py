@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from headrace.ledger.table.entries import Had
 from headrace.ledger.table.facts import Leased, ShardPlan
 from headrace.ledger.table.rows import Rows, RowSet, RunMap
 
@@ -115,6 +116,9 @@ class Task:
     reads: list[tuple[str, ...]] = field(default_factory=list)  # the latest distinct sets of fields that it leased by
     extends: bool = False  # whether it has been seen to, in which case the open cells are its own to close
     filter_ended: bool = False
+    replay: list[Had] = field(default_factory=list)  # batches to have again after a rewind, less the finished rows
+    replayed_at: float | None = None  # when a take first found nothing left of those; it is not saved
+    rewound_at: int = 0  # leases with a lower serial are from before its latest rewind
     finished: int = 0
     handed: int = 0
     busy_seconds: float = 0.0
@@ -153,6 +157,9 @@ class Listener:
 
     def rows_left(self, rows: Rows) -> None:
         """They were removed or set aside."""
+
+    def rows_revived(self, rows: Rows, wasted: bool) -> None:
+        """A rewind has brought them back. `wasted` says whether it heard `rows_wasted` when they went."""
 
     def group_changed(self, group: Group) -> None:
         """It may have become complete, or incomplete again, or be gone."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +20,7 @@ NO_ROW = -2  # not -1, which would be consecutive with row 0
 
 _PAGE_BITS = 12
 _PAGE_END = (1 << _PAGE_BITS) - 1
+_NO_PAGES = frozenset[int]()
 _EMPTY_PAGE: tuple[list[int], list[Any]] = ([NO_ROW - 1], [None])
 
 
@@ -65,11 +67,12 @@ def runs(rows: Rows) -> list[tuple[int, int]]:
 class RunMap(Generic[T]):
     """A value for each row, or None. Neighbours with equal values share one entry."""
 
-    __slots__ = ("_pages",)
+    __slots__ = ("_pages", "_shared")
 
     def __init__(self) -> None:
         # Each value holds from its start until the next start. Pages keep the lists short enough to insert into.
         self._pages: dict[int, tuple[list[int], list[T | None]]] = {}
+        self._shared: AbstractSet[int] = _NO_PAGES  # that a copy has too, and that are copied before they change
 
     def __bool__(self) -> bool:
         return bool(self._pages)
@@ -111,6 +114,12 @@ class RunMap(Generic[T]):
             for start, stop in runs(rows):
                 self.set_run(start, stop, value)
 
+    def copy_from(self, other: RunMap[T], rows: Rows) -> None:
+        """For those of the rows that have a value there."""
+        for start, stop, value in other.runs(rows) if other._pages else ():
+            if value is not None:
+                self.set_run(start, stop, value)
+
     def set_run(self, start: int, stop: int, value: T | None) -> None:
         number = start >> _PAGE_BITS
         while (stop - 1) >> _PAGE_BITS > number:
@@ -121,6 +130,9 @@ class RunMap(Generic[T]):
             if value is not None:
                 self._pages[number] = ([NO_ROW - 1, start, stop], [None, value, None])
             return
+        if number in self._shared:
+            page = self._pages[number] = (page[0][:], page[1][:])
+            self._shared -= {number}
         starts, values = page
         if start == starts[-1] and value is not None:  # as most writes are: right after the last
             if values[-2] == value:
@@ -154,8 +166,10 @@ class RunMap(Generic[T]):
             yield from filter(None, self._pages.popitem()[1][1])
 
     def copy(self) -> RunMap[T]:
+        """It costs only a step for each page."""
         twin = RunMap[T]()
-        twin._pages = {number: (starts[:], values[:]) for number, (starts, values) in sorted(self._pages.items())}
+        twin._pages = {number: self._pages[number] for number in sorted(self._pages)}
+        self._shared, twin._shared = set(self._pages), set(self._pages)
         return twin
 
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress
+from typing import Any
 
 from headrace.ledger.table import facts
+from headrace.ledger.table.archive import Archive, Fate
+from headrace.ledger.table.cells import CellMap
 from headrace.ledger.table.chunks import make_chunk
+from headrace.ledger.table.columns import RowColumns
 from headrace.ledger.table.context import Context
+from headrace.ledger.table.entries import CellsChanged, Departed, Progressed, Retagged
 from headrace.ledger.table.feed import Feed
 from headrace.ledger.table.fields import Field
 from headrace.ledger.table.groups import Groups
 from headrace.ledger.table.moves import Moves
 from headrace.ledger.table.records import GlobalBatch, Listener, Origin, RankShard, Task, VersionCounter
-from headrace.ledger.table.rows import SLICE_ROWS, RowCounts, Rows, RowSet, RunMap, in_order
-from headrace.ledger.table.stamps import Stamps
-from headrace.ledger.table.tags import TagColumn
+from headrace.ledger.table.rows import SLICE_ROWS, RowCounts, Rows, RowSet, in_order, pop_slice
 from headrace.protocol.options import PartitionSettings
 from headrace.protocol.status import Event
 
@@ -24,11 +28,13 @@ MAX_REASONS = 256
 SLICE_BLOBS = 32  # that a clear frees at a time; the store may have a file to delete for each
 
 
-class Table:
+class Table(RowColumns):
     def __init__(self, context: Context, name: str, instance: int) -> None:
+        super().__init__()
         self.context, self.name, self.instance = context, name, instance
         self.settings = PartitionSettings()
         self.counter = VersionCounter(partitions={name: None})
+        self.peak = 0  # the highest version from which a rewind has gone back
         self.sealed = False
         self.listeners: list[Listener] = []
         # Told of rows that may have become ready or unready. With a task, only that task's progress has changed.
@@ -36,19 +42,12 @@ class Table:
         # Told of rows that are as they were, in groups that have lost others.
         self.left_behind: Callable[[Rows], None] = lambda rows: None
 
-        self.rows = RowSet()
         self.aside = RowSet()  # among `rows`, but given to no task
         self.pins = RowCounts()  # the leases and shards that need to read each row
         self.removed = RowSet()  # no longer among `rows`, but pinned, and so still readable
         self.deleted = RowSet()  # those of the removed that were freed or deleted, not dropped
-        self.emitted = RowSet()
         self.replaced: dict[str | None, RowSet] = {}  # see `facts.ReplacedByEmit`
 
-        self.by_key: dict[str, int] = {}
-        self.keys: dict[int, str] = {}
-        self.tags, self.first_tags = TagColumn(), TagColumn()
-        self.origins = RunMap[Origin]()
-        self.stamps = Stamps()
         self.fields: dict[str, Field] = {}  # in the order first written
         self.groups = Groups(context, name, self.listeners)
         self.tasks: dict[str, Task] = {}
@@ -99,11 +98,13 @@ class Table:
             among = among & self.fields[name].ready if name in self.fields else RowSet()
         return among
 
-    def label(self, row: int) -> str:
-        return f"key {self.keys[row]!r}" if row in self.keys else f"row {row}"
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether tasks are replaying their way back to the version from which they were rewound."""
+        return self.counter.value < self.peak and any(task.replay for task in self.tasks.values())
 
-    def keys_of(self, rows: Rows) -> list[str | None]:
-        return list(map(self.keys.get, rows)) if self.keys else [None] * len(rows)
+    def rows_to_replay(self) -> RowSet:
+        return RowSet([row for task in self.tasks.values() for batch in task.replay for row in batch.rows])
 
     # Telling
 
@@ -146,9 +147,8 @@ class Table:
         self.origins.set(rows, Origin(tuple(names), fact.version))
         self.stamps.set(rows, fact.version)
         if fact.keys:
-            ids = list(rows)  # so that both dicts hold the same int objects
-            self.by_key.update(zip(fact.keys, ids))
-            self.keys.update(zip(ids, fact.keys))
+            self.by_key.update(zip(fact.keys, rows))
+            self.keys.name(rows.start, fact.keys)
             self.moves.arrive(rows, context.now)
         if fact.tags:
             self.tags.set(rows, fact.tags)
@@ -158,6 +158,8 @@ class Table:
             self.task(name).done |= new
         if fact.emitter is not None:
             self.emitted |= new
+            if context.past.marks:
+                context.past.log.append(Progressed(self.name, rows, fact.emitter, "emitted"))
             if fact.emitter not in self.emitted_by:
                 self.emitted_by.add(fact.emitter)
                 self.changed(self.rows, None)
@@ -170,7 +172,7 @@ class Table:
             listener.rows_added(rows, fact.emitter)
         self.changed(new, None)
         for reason, doomed in late.items():
-            self.remove(facts.Removed(self.name, doomed, reason))
+            self.remove(facts.Removed(self.name, doomed, reason, when=context.now))
 
     def write(self, fact: facts.Written) -> None:
         rows = fact.rows if type(fact.rows) is range else [row for row in fact.rows if row >= 0]
@@ -179,18 +181,33 @@ class Table:
         blob, overwrote = self.context.blobs.add(fact.write), False
         for column in columns:
             field, chunk = self.field(column.name), make_chunk(column, len(fact.rows), blob, fact.version)
-            if not fact.append and field.has_any(written):
-                field.erase(rows)
-                overwrote = True
+            if not fact.append:
+                overwrote |= self._make_way(field, rows, written, fact.task)
+            elif self.context.past.marks:
+                self._log_cells(field, in_order(written & field.ready), fact.task, "reopened")
+                self._log_cells(field, rows, fact.task, "appended")
             (field.append if fact.append else field.put)(fact.rows, chunk)
         self.context.blobs.sweep()
         if overwrote:
-            self._restamp(rows)
+            self.restamp(rows)
         elif fact.version is not None:
             self.stamps.lower(rows, fact.version)
         self.changed(written, None)
 
-    def _restamp(self, rows: Rows) -> None:
+    def _make_way(self, field: Field, rows: Rows, members: RowSet, task: str | None) -> bool:
+        """Erases the rows' cells, and returns whether they had any. While there is a mark, the log gets them."""
+        before, marks = None, self.context.past.marks
+        if had_any := field.has_any(members):
+            field.erase(rows, before := CellMap(field.name) if marks else None)
+        if marks:
+            self._log_cells(field, rows, task, "wrote", before)
+        return had_any
+
+    def _log_cells(self, field: Field, rows: Rows, task: str | None, how: Any, before: CellMap | None = None) -> None:
+        if rows:
+            self.context.past.log.append(CellsChanged(self.name, rows, task, field.name, how, before))
+
+    def restamp(self, rows: Rows) -> None:
         self.stamps.set(rows, None)
         for field in self.fields.values():
             for start, stop, place in field.cells.runs(rows):
@@ -204,23 +221,29 @@ class Table:
     def close_cells(self, fact: facts.CellsClosed) -> None:
         rows = RowSet(fact.rows)
         for field in map(self.field, fact.fields):
+            if self.context.past.marks:
+                self._log_cells(field, in_order(field.open & rows), fact.task, "closed")
             field.ready |= field.open & rows
             field.open -= rows
         self.changed(rows, None)
 
     def erase(self, fact: facts.Erased) -> None:
-        for name in self.fields.keys() & fact.fields:
-            self.fields[name].erase(fact.rows)
+        for name in filter(self.fields.__contains__, dict.fromkeys(fact.fields)):
+            self._make_way(self.fields[name], fact.rows, RowSet(fact.rows), None)
         self.context.blobs.sweep()
-        self._restamp(fact.rows)
+        self.restamp(fact.rows)
         self.changed(RowSet(fact.rows), None)
 
     def tag(self, fact: facts.Tagged) -> None:
         rows, old = fact.rows, self.tags.read(fact.rows)
         tags = fact.tags if fact.replace else [{**was, **new} for was, new in zip(old, fact.tags)]
+        if fact.task is not None and self.context.past.marks:
+            names = sorted({name for each in fact.tags for name in each})
+            self.context.past.log.append(Retagged(self.name, rows, fact.task, names, bytes(self.tags.encoded(rows))))
         self.tags.set(rows, tags)
         if self.keys:
-            self.moves.retag([each for each in zip(rows, old, tags) if each[0] in self.keys], self.context.now)
+            changes = compress(zip(rows, old, tags), self.keys.values(rows))
+            self.moves.retag(list(changes), self.context.now)
         self.announce(rows)
         self.changed(RowSet(rows), None)
 
@@ -241,16 +264,18 @@ class Table:
         if reason is not None:
             self.count_drop(reason, len(rows), len(fact.groups))
         if reason == "lost":
-            self.lost.extend(self.keys.get(row, row) for row in rows)
+            self.lost.extend(map(self.ref, rows))
         for listener in self.listeners:
             if wasted:
                 listener.rows_wasted(rows)
             listener.rows_left(rows)
-        if self.keys:
-            keyed = [row for row in rows if row in self.keys]
-            self.moves.remove(keyed, self.tags, self.context.now)
-            for row in keyed:
-                del self.by_key[self.keys[row]]
+        if self.context.past.keeps_rows and rows:
+            fate = Fate(fact.when, fact.how) if reason is None else Fate(fact.when, "dropped", reason, wasted)
+            self._archive(rows).add(self, groups.by_row, self.tasks, rows, fate)
+        if keyed := self.keys.keyed(rows):
+            self.moves.remove([row for _, row in keyed], self.tags, self.context.now)
+            for key, _ in keyed:
+                del self.by_key[key]
         self.rows -= gone
         self.aside -= gone
         self.removed |= gone
@@ -271,6 +296,11 @@ class Table:
         if neighbours:
             self.left_behind(neighbours)
 
+    def _archive(self, rows: Rows) -> Archive:
+        archive = self.context.past.depart(Departed(self.name, rows))
+        archive.settings, archive.sealed = self.settings, self.sealed
+        return archive
+
     def unpin(self, rows: RowSet) -> None:
         self.pins.decrement(rows)
         if self.removed:
@@ -282,19 +312,23 @@ class Table:
         rows = in_order(gone)
         if not rows:
             return
-        for field in self.fields.values():
-            if field.has_any(gone):
-                field.erase(rows)
-        self.context.blobs.sweep()
+        self._give_up_cells(gone)
         for each in (self.removed, self.deleted, self.emitted, *self.replaced.values()):
             each -= gone
-        for row in rows if self.keys else ():
-            self.keys.pop(row, None)
-        self.tags.erase(rows)
-        self.first_tags.erase(rows)
-        self.stamps.set(rows, None)
-        for column in (self.origins, self.groups.by_row, self.moves.tagged):
-            column.set(rows, None)
+        self.erase_rows(rows)
+        self.groups.by_row.set(rows, None)
+        self.moves.tagged.set(rows, None)
+
+    def _give_up_cells(self, gone: RowSet) -> None:
+        """The archive gets those of the rows that it has."""
+        archive = self.context.past.archives.get(self.name)
+        parts = [(gone, None)] if archive is None else [(gone & archive.rows, archive), (gone - archive.rows, None)]
+        for members, keeper in parts:
+            rows = in_order(members)
+            for field in self.fields.values():
+                if field.has_any(members):
+                    field.erase(rows, None if keeper is None else keeper.field(field.name))
+        self.context.blobs.sweep()
 
     def unhold(self, task: Task, rows: Rows) -> None:
         for start, stop, holder in task.holders.runs(rows):
@@ -323,8 +357,27 @@ class Table:
         for shard in shards:
             self.unpin(RowSet(shard.rows))
 
-    def dismantle(self) -> Iterator[None]:
-        """Frees every byte of a table that has been cleared, and yields between slices."""
+    def dismantle(self, when: float) -> Iterator[None]:
+        """Call when the table has been cleared. Returns the work of freeing or archiving its rows, in slices."""
+        past = self.context.past
+        if past.marks:  # a second rewind to the same mark must find them
+            past.log.extend(batch for task in self.tasks.values() for batch in task.replay)
+        archive = self._archive(in_order(self.rows)) if past.keeps_rows and self.rows else None
+        if archive is None and not (past.marks or past.archives or past.log):
+            return chain(self._free_blobs(), self._free_indexes())
+        return chain(self._give_up_rows(archive, Fate(when, "cleared")), self._free_indexes())
+
+    def _give_up_rows(self, archive: Archive | None, fate: Fate) -> Iterator[None]:
+        left = self.rows | self.removed
+        while left:
+            gone = pop_slice(left)
+            if archive is not None:
+                archive.add(self, self.groups.by_row, self.tasks, in_order(gone & self.rows), fate)
+            self._give_up_cells(gone)
+            yield
+
+    def _free_blobs(self) -> Iterator[None]:
+        """Whole blobs at a time, since nothing else has a part in them."""
         for field in self.fields.values():
             for count, place in enumerate(field.cells.drain(), 1):
                 self.context.blobs.free(place.chunk.blob)
@@ -333,14 +386,16 @@ class Table:
             for tail in field.tails.values():
                 for chunk, _ in tail:
                     self.context.blobs.free(chunk.blob)
+
+    def _free_indexes(self) -> Iterator[None]:
         # Or they would all be freed at once, or wait for the cycle collector.
         groups = self.groups
-        for index in (self.by_key, self.keys, groups.by_id, groups.by_name):
+        for index in (self.by_key, groups.by_id, groups.by_name):
             while index:
                 index.popitem()
                 if not len(index) % (16 * SLICE_ROWS) and index:
                     yield
-        for column in (groups.by_row, self.tags.blocks, self.first_tags.blocks):
+        for column in (groups.by_row, self.keys, self.tags.blocks, self.first_tags.blocks):
             for count, _ in enumerate(column.drain(), 1):
                 if not count % (16 * SLICE_ROWS):
                     yield

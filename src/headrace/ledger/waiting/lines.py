@@ -101,8 +101,10 @@ class BacklogLines:
     @property
     def can_sleep(self) -> bool:
         """Whether nothing can concern these waiters before some row has their fields, or the partition is sealed."""
-        backlog = self.backlog
-        if backlog.complete or backlog.marked or backlog.wake or backlog.task.series or self.behind or not self.waiters:
+        backlog, task = self.backlog, self.backlog.task
+        if backlog.complete or backlog.marked or backlog.wake or task.series or task.replay:
+            return False
+        if self.behind or not self.waiters:
             return False
         return not (self._named or self._restless or self.partition.sealed or self.partition.replaced or self._outdated)
 
@@ -128,7 +130,7 @@ class BacklogLines:
         situation, self._situation = self._situation, self._describe()
         stirred, backlog.stirred = backlog.stirred, {}
         ending = self.partition.sealed and not backlog.lacking
-        urgent = bool(ending or task.series or (backlog.newly_replaced and task.name))
+        urgent = bool(ending or task.series or task.replay or (backlog.newly_replaced and task.name))
         indexes = self._on_index if urgent or situation != self._situation else stirred | self._restless
         lines = self._named_due(situation != self._situation or bool(task.series))
         for index in indexes:
@@ -141,13 +143,13 @@ class BacklogLines:
         return lines
 
     def _named_due(self, everyone: bool) -> list[Line]:
-        changed, keys = self.backlog.log, self.partition.keys
+        changed = self.backlog.log
         if changed is None or not (changed or everyone):
             return []
         self.backlog.log = RowSet()
         if everyone or len(changed) > len(self._by_ref):
             return _alone(self._named)
-        refs = (ref for row in changed for ref in (row, keys.get(row, row)))
+        refs = (ref for row in changed for ref in (row, self.partition.ref(row)))
         return _alone({waiter: None for ref in refs for waiter in self._by_ref.get(ref, ())})
 
     def last_holder(self) -> int | None:
