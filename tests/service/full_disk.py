@@ -4,8 +4,10 @@ import itertools
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import headrace
-from headrace.settings import KIB, MIB
+from headrace.settings import GIB, KIB, MIB
 from tests.faults.support import checked, connected, contents, kill, rows
 
 
@@ -63,6 +65,57 @@ def journal(disk):
         assert (train.list()[0]["turn"], contents(train)) == (599, [0])
 
 
+def train_past_a_full_disk(client):
+    """Three times the disk becomes history. The newest of it stays, and so do the marked rows."""
+    train = client.partition("train", tasks=["update"])
+    train.put(rows(range(3), 100 * KIB))
+    client.mark("start")
+    for number in range(120):
+        train.put(rows([number + 3], 100 * KIB), timeout=30)
+        train.take("update", ["n"], 1, numpy=True, timeout=30).commit({"y": np.full((1, 100), number)})
+    ids = sorted(train.list(history=True))
+    assert 10 < train.count(history=True) < 60, ids
+    assert checked(train.get(ids[-8:], ["n", "x"], history=True, numpy=True)) == list(range(115, 123))
+    client.rewind("start")
+    assert contents(train) == [0, 1, 2]
+    return train
+
+
+def history_spilled(disk):
+    with connected(headrace.serve(capacity_bytes=MIB, spill_dir=disk, history_bytes=GIB)) as client:
+        train_past_a_full_disk(client)
+
+
+def history_in_state(disk):
+    """When marked rows alone fill the disk, puts fail and no marked row goes."""
+    with connected(headrace.serve(capacity_bytes=8 * MIB, state_dir=disk, fsync=True, history_bytes=GIB)) as client:
+        train = train_past_a_full_disk(client)
+        accepted = fill(train)
+        client.mark("full")
+        train.delete(list(train.list()))
+        assert refusal(train.put, rows([1000], 100 * KIB))
+        client.rewind("full")
+        assert contents(train) == [0, 1, 2, *accepted] and len(accepted) > 10
+
+
+def history_elsewhere(disk):
+    ledger = headrace.serve(store=False, state_dir=disk / "ledger", history_bytes=GIB)
+    with connected(ledger) as client, headrace.serve(join=ledger.address, state_dir=disk / "store"):
+        train_past_a_full_disk(client)
+
+
+def history_and_journal(disk):
+    """The history has all the room when the journal needs more."""
+    with connected(headrace.serve(state_dir=disk, history_bytes=GIB)) as client:
+        train = client.partition("train")
+        for number in range(16):
+            train.delete(train.put(rows([number], 100 * KIB)))
+        with open(disk / "filler", "wb", buffering=0) as filler:
+            filler.write(bytes(4 * MIB))
+        train.put(None, tags=[{"note": "x" * 350 * KIB}])
+        assert train.count() == 1 < train.count(history=True) < 17
+
+
 def save(disk):
     with headrace.connect() as client:
         train = client.partition("train")
@@ -76,5 +129,5 @@ def save(disk):
 
 
 if __name__ == "__main__":
-    {"spill": spill, "state": state, "journal": journal, "save": save}[sys.argv[1]](Path(sys.argv[2]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))
     print("survived")

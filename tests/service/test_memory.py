@@ -167,7 +167,19 @@ def test_spill_files_go_with_their_service(serve, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("scenario", ["spill", "state", "journal", "save"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "spill",
+        "state",
+        "journal",
+        "save",
+        "history_spilled",
+        "history_in_state",
+        "history_elsewhere",
+        "history_and_journal",
+    ],
+)
 def test_a_full_disk(tmp_path, scenario):
     prefix = isolated(["--mount"], f"mount -t tmpfs -o size=4m small '{tmp_path}'")
     if prefix is None:

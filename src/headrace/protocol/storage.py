@@ -76,6 +76,10 @@ class Reclaim(Command, kw_only=True):
     """Answered once the store has given back the disk space of what it was told to discard."""
 
 
+class ShortenHistory(Command, kw_only=True):
+    """From a store whose disk is full. The answer comes after the discards, and counts 0 if no history was left."""
+
+
 class Ping(Command, kw_only=True):
     """Answered with the store's usage. A store also sends that unasked, when it changes the budget."""
 
@@ -98,4 +102,4 @@ class Copy(Command, kw_only=True):
 
 
 StoreCommand = Reserve | Upload | Filled | Read | Unpin | AdoptPin | Survey
-StoreOrder = Claim | Discard | Reclaim | Ping | ShuttingDown | Survey | Copy
+StoreOrder = Claim | Discard | Reclaim | ShortenHistory | Ping | ShuttingDown | Survey | Copy

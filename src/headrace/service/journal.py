@@ -41,6 +41,7 @@ COMPACT_FROM_BYTES = 16 * MIB
 FLUSH_SECONDS = 5.0
 # Disk is claimed before a step runs, since one cannot be undone. Puts stop first, so that the rest can free space.
 HEADROOM_FOR_PUTS, HEADROOM = 1 * MIB, 64 * KIB
+SHORT_STEP_BYTES = 4 * KIB
 
 _READ_ONLY = (
     commands.Get, commands.Segments, commands.Describe, commands.List, commands.Count, commands.Status, commands.Why,
@@ -221,6 +222,13 @@ class Journal:
         room = 4 * request_bytes + snapshot + (HEADROOM_FOR_PUTS if adds else HEADROOM)
         if self._claim(room) and shutil.disk_usage(self._folder).free < 2 * self._allocated:
             self._limit = min(self._limit, max(HEADROOM, 2 * self._snapshot_bytes))  # while a snapshot still fits
+
+    def has_room_for_a_short_step(self) -> bool:
+        try:
+            self._claim(SHORT_STEP_BYTES)
+        except OutOfSpace:
+            return False
+        return True
 
     def _claim(self, room: int) -> bool:
         """Returns whether the file grew."""

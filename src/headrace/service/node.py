@@ -47,6 +47,7 @@ class StoreNode:
         self._sharing = Sharing(store)
         self.sharer = Sharer(self._sharing, self._changed)
         self._saver = Saver(store, self._sharing)
+        self.relief = self._saver.relief
         self._shelver = Shelver(store, self._sharing, self.sharer, self._saver, self._changed)
         self.reads = Reads(store, self._sharing, self._threads, self._changed)
         self.on_usage: Callable[[StoreStatus], None] = lambda _: None

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Container, Iterable
 from functools import partial
+from typing import Any
 
 from headrace.protocol import storage
 from headrace.protocol.cells import Write
@@ -40,9 +41,9 @@ class StoreRegistry:
         self._savers: dict[object, Container[int]] = {}  # the blobs that each checkpoint or repair has yet to read
         self._withheld: list[tuple[int, storage.Discard]] = []
 
-    def join(self, store: int, connection: Connection, retired: bool) -> None:
+    def join(self, store: int, connection: Connection, retired: bool, on_request: Callable[[Any, int], None]) -> None:
         (self._retired.add if retired else self._retired.discard)(store)
-        old, self.peers[store] = self.peers.get(store), Peer(connection)
+        old, self.peers[store] = self.peers.get(store), Peer(connection, on_request)
         self.peers[store].on_news = self._hear
         if old is not None:
             old.connection.close()

@@ -23,6 +23,7 @@ from headrace.service.connection import Connection
 from headrace.service.journal import Journal
 from headrace.service.node import StoreNode
 from headrace.service.outbox import Outbox
+from headrace.service.peer import RESPONSE
 from headrace.service.registry import SWEEPS_PER_TIMEOUT, StoreRegistry
 from headrace.service.relief import Relief
 from headrace.service.router import ClientConnection, RequestRouter
@@ -47,6 +48,9 @@ class Server(RequestRouter):
         self.outbox = Outbox()
         self.registry = StoreRegistry(node, self.outbox, self._store_left, partial(self.step, ledger.store_reported))
         self._relief = Relief(self.registry.reclaim)
+        self._relief.shorten_history = self._shorten_history
+        if node is not None:
+            node.relief.shorten_history = self._shorten_history
         self._loop = asyncio.get_running_loop()
         self._anchors: dict[int, ClientConnection] = {}
         self._callers: dict[int, set[ClientConnection]] = {}  # by session
@@ -175,8 +179,29 @@ class Server(RequestRouter):
             raise InvalidArgument("that store is this process's own")
         client.connection.send(Done(), client.call or 0)
         del self.clients[client.connection]
-        self.registry.join(command.store.id, client.connection, command.store.retired)
+        on_request = partial(self._store_asks, client.connection)
+        self.registry.join(command.store.id, client.connection, command.store.retired, on_request)
         self.step(self.ledger.store_joined, command.store, set(command.blobs))
+
+    def _store_asks(self, connection: Connection, request: storage.StoreOrder, call: int) -> None:
+        async def answer() -> None:
+            shortened = isinstance(request, storage.ShortenHistory) and await self._shorten_history()
+            connection.send(Done(int(shortened)), call, RESPONSE)
+
+        self._spawn(answer())
+
+    async def _shorten_history(self) -> bool:
+        """Returns once the space is back, or False if there is no history to forget."""
+        if self._stopped or not self.ledger.has_history:
+            return False
+        if self._journal is not None and not self._journal.has_room_for_a_short_step():
+            return False
+        self.step(self.ledger.shorten_history)
+        log.info("a disk is full, so the oldest rows of the history are forgotten")
+        while self.ledger.state.freeing:
+            await asyncio.sleep(0)
+        await self.registry.reclaim()
+        return True
 
     def _receive(self, client: ClientConnection, command: Any, payload: int) -> None:
         """A command's own payload: a checkpoint's snapshot, or values for this process's store."""

@@ -10,7 +10,7 @@ from functools import partial
 from headrace.errors import AuthenticationError, Error
 from headrace.protocol import storage
 from headrace.protocol.handshake import Welcome
-from headrace.protocol.replies import Failed, Reply, Usage
+from headrace.protocol.replies import Done, Failed, Reply, Usage
 from headrace.service.connection import Connection
 from headrace.service.copying import Copier
 from headrace.service.node import StoreNode
@@ -33,6 +33,7 @@ class StoreProcess:
         self._expected = False
         connection.on_close.append(lambda _: self._lost.set())
         peer = Peer(connection, partial(self._obey, connection))
+        self.node.relief.shorten_history = partial(_shorten_history, peer)
         reply = await peer.ask(storage.Join(store=self.node.status(), blobs=self.node.inventory()))
         if isinstance(reply, Failed):
             connection.close()
@@ -52,6 +53,8 @@ class StoreProcess:
             self.node.spawn(self.node.reclaim(), answer)
         elif isinstance(order, (storage.Survey, storage.Copy)):
             self.node.spawn(self._copier.obey(order), answer)
+        elif isinstance(order, storage.ShortenHistory):
+            answer(Done())  # a store has none
         elif (reply := self.node.claim_now(order.blobs)) is not None:
             answer(reply)
         else:
@@ -83,3 +86,8 @@ class StoreProcess:
                     return False
             await asyncio.sleep(delay)
             delay = min(2 * delay, 1.0)
+
+
+async def _shorten_history(ledger: Peer) -> bool:
+    reply = await ledger.ask(storage.ShortenHistory())
+    return isinstance(reply, Done) and reply.count > 0
