@@ -4,7 +4,8 @@ python -m benchmarks.durable --peer PYTHON_WITH_STRAW_QUEUE [--folder FOLDER] [-
 
 Each writer is a process, and has one put under way. A put ends when its bytes are flushed and a reader could have them.
 For straw-queue that is a publication, and one call that submits it as a task. For the disk it is a write and an fsync,
-to a file of the writer's own.
+to a file of the writer's own. Like the other two, Headrace ends with most of the data only on disk, since it has little
+memory; a store that is still growing into fresh memory is slower.
 """
 
 import argparse
@@ -24,7 +25,8 @@ import numpy as np
 
 TRAJECTORY_BYTES = 2_000_000
 ROUND_PUTS = 192  # shared among the writers
-ROUNDS = 5
+ROUNDS = 3
+MEMORY_BYTES = 48 * 2**20
 
 
 def trajectories(writer):
@@ -62,7 +64,8 @@ class Headrace:
         import headrace
 
         self.connect = headrace.connect
-        self.address = exits.enter_context(headrace.serve(state_dir=folder, fsync=True, capacity_bytes=2**30)).address
+        service = headrace.serve(state_dir=folder, fsync=True, spill_dir=folder, capacity_bytes=MEMORY_BYTES)
+        self.address = exits.enter_context(service).address
 
     def writer(self, _):
         rollouts = self.connect(self.address).partition("rollouts")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
@@ -38,6 +39,12 @@ def punch_hole(fd: int, offset: int, size: int) -> bool:
     if _fallocate is None:
         return False
     return not _fallocate(fd, _KEEP_SIZE | _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
+def drop_cached(fd: int, end: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(fd, 0, end, os.POSIX_FADV_DONTNEED)
 
 
 def is_full_disk(error: BaseException) -> bool:

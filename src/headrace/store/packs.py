@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from headrace.settings import MIB
-from headrace.store.files import punch_hole, sync_folder, write_at
+from headrace.store.files import drop_cached, punch_hole, sync_folder, write_at
 from headrace.store.mapping import PAGE
 from headrace.store.records import DEAD, MARKER, Record
 
@@ -91,6 +91,8 @@ class Pack:
                 os.fsync(self._fd)
                 if not self._flushed:
                     sync_folder(self.path.parent)
+                if end // MIB > self._flushed // MIB:
+                    drop_cached(self._fd, end)  # the store has them too, and reused pages cost less than fresh ones
         except OSError as error:
             self._failure = error
             raise
