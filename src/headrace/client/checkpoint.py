@@ -8,22 +8,24 @@ from __future__ import annotations
 import errno
 import os
 import re
+import threading
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from headrace.client.channel import Missed
-from headrace.client.drivers import Operation, in_thread
+from headrace.client.channel import Channel, Missed
+from headrace.client.drivers import Operation, Ready, in_thread
 from headrace.client.gathering import choose_sources, gather
 from headrace.client.sending import Staging
 from headrace.client.session import Session, Ticket, expect
-from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace
+from headrace.errors import CorruptData, Error, InvalidArgument, NoCheckpoint, OutOfSpace, Unavailable
 from headrace.protocol import commands, storage
 from headrace.protocol.cells import Write
 from headrace.protocol.framing import pairs, triples
@@ -96,7 +98,8 @@ def _publish(draft: Path, folder: Path, files: list[_File]) -> None:
 
 
 @in_thread
-def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
+def save(session: Session, path: str | os.PathLike[str], fixed: threading.Event | None = None) -> Operation[None]:
+    """Sets `fixed` once the moment is chosen, and then keeps to it. Without `fixed`, a retry saves a later one."""
     folder = Path(path).expanduser().resolve()
 
     def step(draft: Path, ticket: Ticket) -> Operation[list[_File]]:
@@ -107,19 +110,34 @@ def save(session: Session, path: str | os.PathLike[str]) -> Operation[None]:
             saved = expect((yield from session.exchange(channel, ticket, commands.Save())), Saved)
             snapshot = bytearray(channel.payload_left)
             yield from channel.receive_payload([memoryview(snapshot)])
+            if fixed is not None:
+                fixed.set()
             files = [_write(draft, SNAPSHOT, snapshot)]
             for number, spans in enumerate(saved.packs, 1):
-                homes = {blob: saved.homes[blob] for blob in spans[::3]}
-                [pack] = yield from gather(session, ticket, [spans], homes)
-                files.append(_write(draft, f"data-{number:05}.bin", pack.data))
-                files[-1].buffers = yield from _buffers_in_pack(session, ticket, spans, homes)
+                write = partial(_write_pack, session, draft / f"data-{number:05}.bin", spans, saved)
+                writing = write(ticket) if fixed is None else session.perform(partial(_while_kept, channel, write))
+                files.append((yield from writing))
             return files
         finally:
-            channel.close()
+            channel.hang_up()  # a child that was forked meanwhile has the socket too
 
     with saving_to(folder), drafting(folder, contents) as draft:
         files = yield from session.perform(partial(step, draft))
         _publish(draft, folder, files)
+
+
+def _while_kept(keeper: Channel, write: Callable[[Ticket], Operation[_File]], ticket: Ticket) -> Operation[_File]:
+    """The ledger sends nothing more on `keeper`, so it becomes readable only by closing."""
+    if ticket.failures and (yield Ready(keeper.sock.fileno(), False, 0)):
+        raise Unavailable(f"lost the service at {keeper.address} during a save, and with it the moment to be saved")
+    return (yield from write(ticket))
+
+
+def _write_pack(session: Session, path: Path, spans: list[int], saved: Saved, ticket: Ticket) -> Operation[_File]:
+    homes = {blob: saved.homes[blob] for blob in spans[::3]}
+    [pack] = yield from gather(session, ticket, [spans], homes)
+    buffers = yield from _buffers_in_pack(session, ticket, spans, homes)
+    return replace(_write(path.parent, path.name, pack.data), buffers=buffers)
 
 
 def _buffers_in_pack(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
-from headrace.client import checkpoint, lowlevel
-from headrace.client.drivers import Offload, Operation, awaitable, blocking
+from headrace.client import checkpoint, lowlevel, saves
+from headrace.client.drivers import Offload, Operation, awaitable, blocking, run, run_async
 from headrace.client.handle import Handle
 from headrace.client.partition import AsyncPartition, Partition, PartitionOperations
 from headrace.client.rows import names
@@ -16,6 +17,9 @@ from headrace.protocol import commands
 from headrace.protocol.options import Gate, PartitionSettings, Ratio
 from headrace.protocol.replies import Done, Report, Texts
 from headrace.protocol.status import ServiceStatus
+
+if TYPE_CHECKING:
+    import asyncio
 
 P = TypeVar("P", bound=PartitionOperations[Any])
 
@@ -99,10 +103,6 @@ class ClientOperations(Generic[P]):
         """Every partition and store."""
         return (yield from self._handle.session.call(commands.Status(), Report)).status
 
-    def _save(self, path: str | os.PathLike[str]) -> Operation[None]:
-        """Writes one consistent moment to a folder, while traffic goes on."""
-        return checkpoint.save(self._handle.session, path)
-
     def _load(self, path: str | os.PathLike[str]) -> Operation[None]:
         """Replaces all state with a checkpoint's, wholly or not at all."""
         return checkpoint.load(self._handle.session, path)
@@ -143,13 +143,25 @@ class Client(ClientOperations[Partition]):
     partition = blocking(ClientOperations[Partition]._partition)
     partitions = blocking(ClientOperations[Partition]._partitions)
     status = blocking(ClientOperations[Partition]._status)
-    save = blocking(ClientOperations[Partition]._save)
     load = blocking(ClientOperations[Partition]._load)
     mark = blocking(ClientOperations[Partition]._mark)
     marks = blocking(ClientOperations[Partition]._marks)
     unmark = blocking(ClientOperations[Partition]._unmark)
     rewind = blocking(ClientOperations[Partition]._rewind)
     close = blocking(ClientOperations[Partition]._close)
+
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: Literal[False]) -> Future[None]: ...
+    @overload
+    def save(self, path: str | os.PathLike[str], *, wait: bool) -> Future[None] | None: ...
+    def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> Future[None] | None:
+        """Writes one consistent moment to a folder, while traffic goes on.
+
+        With `wait=False` it returns once the moment is fixed. The future ends with the writing, and carries any error.
+        """
+        return run(saves.save(self._handle, path, wait))
 
     def __enter__(self) -> Client:
         return self
@@ -166,13 +178,25 @@ class AsyncClient(ClientOperations[AsyncPartition]):
     partition = awaitable(ClientOperations[AsyncPartition]._partition)
     partitions = awaitable(ClientOperations[AsyncPartition]._partitions)
     status = awaitable(ClientOperations[AsyncPartition]._status)
-    save = awaitable(ClientOperations[AsyncPartition]._save)
     load = awaitable(ClientOperations[AsyncPartition]._load)
     mark = awaitable(ClientOperations[AsyncPartition]._mark)
     marks = awaitable(ClientOperations[AsyncPartition]._marks)
     unmark = awaitable(ClientOperations[AsyncPartition]._unmark)
     rewind = awaitable(ClientOperations[AsyncPartition]._rewind)
     close = awaitable(ClientOperations[AsyncPartition]._close)
+
+    @overload
+    async def save(self, path: str | os.PathLike[str], *, wait: Literal[True] = True) -> None: ...
+    @overload
+    async def save(self, path: str | os.PathLike[str], *, wait: Literal[False]) -> asyncio.Future[None]: ...
+    @overload
+    async def save(self, path: str | os.PathLike[str], *, wait: bool) -> asyncio.Future[None] | None: ...
+    async def save(self, path: str | os.PathLike[str], *, wait: bool = True) -> asyncio.Future[None] | None:
+        """As `Client.save`. The future belongs to the running loop; cancelling it does not stop the save."""
+        import asyncio
+
+        future = await run_async(saves.save(self._handle, path, wait))
+        return None if future is None else asyncio.wrap_future(future)
 
     async def __aenter__(self) -> AsyncClient:
         return self

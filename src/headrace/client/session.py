@@ -98,6 +98,7 @@ class Session:
         self.stores: dict[int, StoreStatus] = {}
         self.mirrors: dict[tuple[str, bool], Any] = {}  # see `listing`
         self.background = Background()
+        self.saves: set[threading.Thread] = set()  # see `saves`
         self._links: dict[int, Link] = {}
         self._targets: list[int] = []
         self._stores_version = self._newest_stores_version = -1
@@ -338,7 +339,10 @@ class Session:
         return link
 
     def close(self, wait: bool = True) -> None:
-        """Releases every lease."""
+        """Releases every lease, once the saves in progress have ended."""
+        for thread in self.saves.copy() - {threading.current_thread()} if self.saves else ():
+            with suppress(RuntimeError):  # it has yet to start, and will find the session closed
+                thread.join()
         if self.background.pending:
             run(self.background.wait())
         if self.closed:
