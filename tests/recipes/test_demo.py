@@ -27,8 +27,9 @@ class Demo:
     def __init__(self):
         self._mark = uuid.uuid4().hex
 
-    def start(self, *args, stdout=subprocess.PIPE):
-        command = [str(Path(sys.executable).with_name("headrace")), "demo", *map(str, args)]
+    def start(self, *args, stdout=subprocess.PIPE, program=None):
+        program = [Path(sys.executable).with_name("headrace")] if program is None else [sys.executable, *program]
+        command = list(map(str, [*program, "demo", *args]))
         env = {**os.environ, "DEMO_UNDER_TEST": self._mark, "TERM": "xterm"}
         env.pop("RAY_ADDRESS", None)
         options = {"stderr": subprocess.PIPE, "text": True, "env": env, "start_new_session": True}
@@ -174,6 +175,8 @@ def test_a_terminal_gets_a_live_display(demo):
         (["--reward-workers", 0], "reward stage needs at least one worker"),
         (["--model", "m"], "also needs a reward model and a prompts file"),
         (["--model", "m", "--reward-model", "r", "--prompts", "absent.txt"], "cannot read the prompts file"),
+        (["--resume"], "needs --checkpoint-dir"),
+        (["--checkpoint-dir", ROOT / "docs", "--resume"], "a new run needs an empty folder"),
         (["--plot", "absent/run.png"], "there is no folder absent"),
     ],
 )

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from headrace.errors import InvalidArgument
+
 PARTIAL_STALENESS = 2  # on-policy, no partial rollout would ever meet new weights
 
 
@@ -39,6 +41,13 @@ def demo(
     reference_workers: Annotated[int, Option(help="Processes for reference log-probs.")] = 1,
     old_workers: Annotated[int, Option(help="Processes for old log-probs.")] = 1,
     ray: Annotated[bool, Option("--ray", help="Run the stages as Ray actors, at RAY_ADDRESS if that is set.")] = False,
+    checkpoint_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the rows, the model and the optimizer in this folder.")
+    ] = None,
+    checkpoint_every: Annotated[int, Option(metavar="STEPS", min=1, help="With --checkpoint-dir.")] = 10,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the folder's checkpoint, if it has one. No rollout is lost.")
+    ] = False,
     plot: Annotated[
         Path | None, Option(metavar="FILE.png", help="Save the reward curve and the workers' timeline.")
     ] = None,
@@ -50,6 +59,7 @@ def demo(
     """
     from headrace.recipes.grpo import driver, processes, progress
     from headrace.recipes.grpo import plot as plotting
+    from headrace.recipes.grpo.checkpoints import Checkpoints
     from headrace.recipes.grpo.plan import Plan
     from headrace.recipes.grpo.settings import Settings
 
@@ -64,23 +74,29 @@ def demo(
     plan = Plan(*workers, max_staleness, partial_rollout, filter_groups)
     if plot is not None:
         plotting.check(plot)
+    if resume and checkpoint_dir is None:
+        raise InvalidArgument("--resume needs --checkpoint-dir")
+    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir.absolute(), checkpoint_every, resume)
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the models stay on the CPU, and a probe for CUDA would not survive a fork
     processes.silence_wait_warnings()
-    with driver.start(settings, plan, ray=ray) as run:
+    with driver.start(settings, plan, ray=ray, checkpoints=checkpoints) as run:
         where = "Ray actors" if ray else "processes"
         print(f"GRPO in {sum(plan.workers.values())} {where}, through Headrace at {run.client.address}", flush=True)
+        if run.start:
+            print(f"Resuming after step {run.start}", flush=True)
         rewards = progress.show(run.steps, settings.steps)
         train = run.client.status().partitions["train"]
         events = plotting.history(run.client) if plot is not None else []
 
     generated, update = train.tasks["rollout"].finished, train.tasks["update"]
     dropped = "".join(f", {count} dropped as {reason}" for reason, count in train.dropped.items())
-    print(f"Reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}.", end=" ")
+    print(f"Reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}." if rewards else "No step is left.", end=" ")
     print(f"Rows: {generated} generated, {update.finished} trained{dropped}.")
-    if plot is not None:
-        plotting.save(plot, rewards, events)
+    if plot is not None and rewards:
+        plotting.save(plot, rewards, events, run.start)
         print(f"Saved {plot}")
     if as_json:
         counts = {"rows_put": generated, "rows_trained": update.finished, "rows_dropped": train.dropped}
-        print(json.dumps({"rewards": rewards, **counts, "max_staleness_seen": update.max_staleness_seen}))
+        more = {"max_staleness_seen": update.max_staleness_seen, "resumed_after": run.start}
+        print(json.dumps({"rewards": rewards, **counts, **more}))

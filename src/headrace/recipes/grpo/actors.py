@@ -21,7 +21,7 @@ from headrace.recipes.grpo.processes import Watch, work
 
 
 @contextmanager
-def service() -> Iterator[cluster.Cluster]:
+def service(**settings: Any) -> Iterator[cluster.Cluster]:
     """On the Ray that this process has joined, else the one at RAY_ADDRESS, else a private one."""
     if find_spec("ray") is None:
         raise InvalidArgument("running on Ray needs the ray extra: pip install 'headrace[ray]'")
@@ -40,7 +40,7 @@ def service() -> Iterator[cluster.Cluster]:
                 ray.init(logging_level="ERROR", log_to_driver=False, **options)
             except (OSError, ValueError) as error:
                 raise Unavailable(f"cannot start or join Ray: {error}") from error
-        yield stack.enter_context(cluster.start(name=f"grpo-{uuid.uuid4().hex}"))
+        yield stack.enter_context(cluster.start(name=f"grpo-{uuid.uuid4().hex}", **settings))
 
 
 def _quiet_variables(home: Path) -> dict[str, str]:

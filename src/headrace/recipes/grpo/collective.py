@@ -23,7 +23,12 @@ def all_reduce(tensors: Sequence[Tensor]) -> None:
             tensor.copy_(total.view_as(tensor))
 
 
-def leave() -> None:
+def barrier() -> None:
     if distributed.is_initialized():
         distributed.barrier()
+
+
+def leave() -> None:
+    barrier()
+    if distributed.is_initialized():
         distributed.destroy_process_group()

@@ -15,6 +15,7 @@ from headrace.entry import connect
 from headrace.errors import Unavailable
 from headrace.protocol.status import ServiceStatus
 from headrace.recipes.grpo import actors, processes
+from headrace.recipes.grpo.checkpoints import Checkpoints
 from headrace.recipes.grpo.plan import TASKS, Job, Partitions, Plan
 from headrace.recipes.grpo.prompts import read_prompts
 from headrace.recipes.grpo.settings import Settings
@@ -34,21 +35,32 @@ class Step:
 class Run:
     client: Client
     steps: Iterator[Step]  # raises if a worker fails
+    start: int  # the steps that earlier runs have done
 
 
 @contextmanager
-def start(settings: Settings, plan: Plan, *, ray: bool = False) -> Iterator[Run]:
+def start(
+    settings: Settings, plan: Plan, *, ray: bool = False, checkpoints: Checkpoints | None = None
+) -> Iterator[Run]:
     """Leaving the block ends the service and every worker. Only the update stops by itself."""
     plan.check(settings)
     if settings.prompts_file is not None:
         read_prompts(settings.prompts_file)  # a bad file should not have to wait for models to load
+    kept = {}
+    if checkpoints is not None:
+        checkpoints.prepare(settings, max_staleness=plan.max_staleness, filter_groups=plan.filter_groups)
+        kept = checkpoints.service_settings
     with ExitStack() as stack:
-        service = stack.enter_context(actors.service()) if ray else stack.enter_context(serve())
+        service = stack.enter_context(actors.service(**kept)) if ray else stack.enter_context(serve(**kept))
         client = stack.enter_context(connect(service.address, secret=service.secret))
         partitions = Partitions.create(client, settings, plan)
+        done = 0 if checkpoints is None else checkpoints.rewind(client)
+        if done >= settings.steps:
+            yield Run(client, iter(()), done)
+            return
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace")) if plan.dp > 1 else ""
         jobs = [
-            Job(stage, rank, settings, plan, partitions, str(Path(folder, "ranks")))
+            Job(stage, rank, settings, plan, partitions, str(Path(folder, "ranks")), client, checkpoints, done)
             for stage, count in plan.workers.items()
             for rank in range(count)
         ]
@@ -65,21 +77,21 @@ def start(settings: Settings, plan: Plan, *, ray: bool = False) -> Iterator[Run]
         outcome = watcher.submit(supervise)
 
         def steps() -> Iterator[Step]:
-            yield from _follow(client, partitions, settings, plan)
+            yield from _follow(client, partitions, settings, plan, done)
             outcome.result()
 
-        yield Run(client, steps())
+        yield Run(client, steps(), done)
 
 
-def _follow(client: Client, partitions: Partitions, settings: Settings, plan: Plan) -> Iterator[Step]:
+def _follow(client: Client, partitions: Partitions, settings: Settings, plan: Plan, done: int) -> Iterator[Step]:
     recent = [client.status()]
-    for number, report in enumerate(partitions.reports.stream("show", [], 1), start=1):
+    for number, report in enumerate(partitions.reports.stream("show", [], 1), start=done + 1):
         recent = [*recent[-WINDOW_STEPS:], client.status()]
         first, last = recent[0], recent[-1]
         seconds = max(last.time - first.time, 1e-9)
         busy = {task: (_busy(last, task) - _busy(first, task)) / seconds / plan.workers[task] for task in TASKS}
         yield Step(number, report.tags[0]["reward"], (len(recent) - 1) * settings.rows_per_step / seconds, busy)
-        if number == 1:
+        if number == done + 1:
             del recent[0]  # start-up says nothing about the later steps
 
 

@@ -12,6 +12,7 @@ from headrace.recipes.grpo.settings import Settings
 if TYPE_CHECKING:
     from headrace.client.client import Client
     from headrace.client.partition import Partition
+    from headrace.recipes.grpo.checkpoints import Checkpoints
 
 TASKS = ("rollout", "reward", "reference", "old", "update")
 LATEST = "latest"  # the key of the one row in the weights partition
@@ -62,7 +63,10 @@ class Partitions:
             ratio=Ratio("rollout", samples_per_insert=1, min_rows=1, slack=2 * settings.rows_per_step),
         )
         weights = client.partition("weights")
-        weights.put(None, keys=[LATEST])
+        if not weights.count():
+            weights.put(None, keys=[LATEST])
+        if "reports" in client.partitions():  # an earlier run's, which may be sealed
+            client.partition("reports").clear()
         return cls(train, weights, client.partition("reports", tasks=["show"]))
 
 
@@ -76,6 +80,9 @@ class Job:
     plan: Plan
     partitions: Partitions
     rendezvous: str  # a file at which the update's ranks meet
+    client: Client
+    checkpoints: Checkpoints | None
+    start: int  # the steps that earlier runs have done
 
     def __str__(self) -> str:
         return f"{self.stage} worker {self.rank}"

@@ -34,12 +34,13 @@ def history(client: Client) -> list[Event]:
     return run(lowlevel.history(client._handle.session, "train"))
 
 
-def save(path: Path, rewards: Sequence[float], events: Sequence[Event]) -> None:
+def save(path: Path, rewards: Sequence[float], events: Sequence[Event], start: int = 0) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.2), dpi=100, layout="constrained")
     curve, timeline = figure.subplots(1, 2, width_ratios=(2, 3))
-    curve.plot(range(1, len(rewards) + 1), rewards, color=_COLOURS["work"], marker="." if len(rewards) < 40 else "")
+    steps = range(start + 1, start + len(rewards) + 1)
+    curve.plot(steps, rewards, color=_COLOURS["work"], marker="." if len(rewards) < 40 else "")
     curve.set(title="Mean reward", xlabel="step", ylim=(0, 1.02))
     curve.spines[["top", "right"]].set_visible(False)
     _draw_timeline(timeline, events)

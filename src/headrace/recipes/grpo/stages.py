@@ -27,7 +27,8 @@ MAX_PUTS_PER_STEP = 200
 
 def prompts(job: Job) -> None:
     train, settings = job.partitions.train, job.settings
-    source, puts = make_workload(settings).prompts(), Counter[int]()
+    used = train.status().rows_put // settings.group_size  # by earlier runs
+    source, puts = islice(make_workload(settings).prompts(), used, None), Counter[int]()
     while puts[version := train.status().version] < MAX_PUTS_PER_STEP + job.plan.max_staleness:
         train.put({"prompt_ids": list(islice(source, settings.prompts_per_step))}, repeat=settings.group_size)
         puts[version] += 1
@@ -35,8 +36,9 @@ def prompts(job: Job) -> None:
 
 
 def rollout(job: Job) -> None:
-    follower = Follower(job.partitions.weights, make_workload(job.settings).policy())
-    generator = torch.Generator().manual_seed(1000 * job.settings.seed + job.rank)
+    follower = _follower(job)
+    done = job.partitions.train.status().tasks["rollout"].finished  # so that a resumed run draws new numbers
+    generator = torch.Generator().manual_seed(1000 * (job.settings.seed + done) + job.rank)
     limit = TOKENS_PER_TURN if job.plan.partial_rollout else None
     for batch in _batches(job, ["prompt_ids"], partial=["response_ids"]):
         follower.catch_up(batch.version)
@@ -59,7 +61,7 @@ def reference(job: Job) -> None:
 
 
 def old(job: Job) -> None:
-    follower = Follower(job.partitions.weights, make_workload(job.settings).policy())
+    follower = _follower(job)
     for batch in _batches(job, TOKENS, writes=["old_log_probs"]):
         follower.catch_up(batch.version)
         batch.commit({"old_log_probs": log_probs(follower.policy, *_tokens(batch))})
@@ -69,6 +71,8 @@ def update(job: Job) -> None:
     settings, plan, train = job.settings, job.plan, job.partitions.train
     policy = make_workload(settings).policy()
     optimizer = make_optimizer(policy, settings)
+    if (checkpoints := job.checkpoints) is not None and job.start:
+        checkpoints.load(job.start, policy, optimizer)
     collective.join(job.rank, plan.dp, job.rendezvous)
     dataset = StreamingDataset(
         train,
@@ -79,21 +83,32 @@ def update(job: Job) -> None:
         length="response_ids",
         max_staleness=plan.max_staleness,
     )
-    for step, batch in enumerate(StreamingDataLoader(dataset), start=1):
+    for step, batch in enumerate(StreamingDataLoader(dataset), start=job.start + 1):
         _backward(policy, batch, job)
         totals = torch.stack([batch["reward"][batch.mask].sum(), batch.mask.sum()])
         collective.all_reduce([totals, *(weights.grad for weights in policy.parameters() if weights.grad is not None)])
         apply_gradients(policy, optimizer, settings)
         if job.rank == 0:
             job.partitions.reports.put(None, tags=[{"reward": float(totals[0] / totals[1])}])
-            if step < settings.steps:
+            if step < settings.steps or checkpoints is not None:
                 publish(job.partitions.weights, policy, step)
                 train.advance(to=step)  # opens the gate
         batch.commit()
+        if checkpoints is not None and (step % checkpoints.every == 0 or step == settings.steps):
+            collective.barrier()  # a share that is not committed at the mark would be trained again
+            if job.rank == 0:
+                checkpoints.save(job.client, step, policy, optimizer)
         if step == settings.steps:
             break
         train.wait_version(step)  # or another rank's next take would measure staleness from the version before
     collective.leave()
+
+
+def _follower(job: Job) -> Follower:
+    policy = make_workload(job.settings).policy()
+    if job.checkpoints is not None and job.start:  # the published weights may be from after the checkpoint
+        job.checkpoints.load(job.start, policy)
+    return Follower(job.partitions.weights, policy, job.start)
 
 
 def _backward(policy: Policy, batch: Batch, job: Job) -> None:

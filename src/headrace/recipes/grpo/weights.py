@@ -15,10 +15,10 @@ def publish(weights: Partition, policy: Policy, version: int) -> None:
 
 
 class Follower:
-    """A copy of the policy. Every process builds version 0 for itself."""
+    """A copy of the policy. Every process builds or loads its first version for itself."""
 
-    def __init__(self, weights: Partition, policy: Policy) -> None:
-        self._weights, self.policy, self.version = weights, policy.requires_grad_(False), 0
+    def __init__(self, weights: Partition, policy: Policy, version: int = 0) -> None:
+        self._weights, self.policy, self.version = weights, policy.requires_grad_(False), version
 
     def catch_up(self, version: int) -> None:
         """Afterwards the weights are of this version, or newer."""
