@@ -45,6 +45,16 @@ def test_bad_flags(cli, arguments, code, message):
     assert message in err and "hunter2" not in err
 
 
+@pytest.mark.parametrize("disk", ["--spill-dir", "--state-dir"])
+def test_the_ledgers_history_holds_for_a_store_that_joins(start, tmp_path, disk):
+    address = start("serve", "--no-store", "--history-bytes", "1MiB").stdout.readline().strip()
+    start("serve", "--join", address, disk, tmp_path).stdout.readline()
+    with headrace.connect(address) as client:
+        train = client.partition("train")
+        train.delete(rows := train.put({"x": np.arange(3)}))
+        assert (train.count(), train.get(rows, numpy=True, history=True)["x"].tolist()) == (0, [0, 1, 2])
+
+
 def test_a_ledger_and_a_store_that_joins(start, tmp_path):
     secret = "correct-horse"
     (tmp_path / "secret").write_text(secret + "\n")

@@ -90,6 +90,25 @@ def test_every_row_survives_a_move_and_spare_folders_go_once_empty(job, before, 
         assert (read_all(rows), rows.status().dropped.get("lost")) == (list(range(10, 10 + after)), None)
 
 
+@pytest.mark.slow
+def test_a_mark_survives_a_move_to_fewer_stores_and_keeps_their_folders(job):
+    with job.ledger("old") as client:
+        put = [row for number, store in enumerate(job.stores("a", "b", "c")) for row in job.put(store, [number])]
+        client.mark("saved")
+        client.partition("rows").delete(put)
+    job.end()
+    with job.ledger("new") as client:
+        job.stores("d")
+        eventually(lambda: retired(client) == [False, True, True])
+        with pytest.raises(headrace.Timeout):
+            client.partition("other").take("idle", [], 1, timeout=1)  # time enough to find a folder empty
+        client.rewind("saved")
+        assert read_all(rows := client.partition("rows")) == [0, 1, 2]
+        rows.clear()
+        client.unmark("saved")
+        eventually(lambda: len(job.folders()) == len(client.status().stores) == 1)
+
+
 def test_retired_stores_are_read_and_saved_but_never_written(job, tmp_path_factory):
     first_run(job, 1)
     checkpoint = tmp_path_factory.mktemp("saved") / "checkpoint"

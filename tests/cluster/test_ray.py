@@ -288,6 +288,15 @@ def test_after_a_kill_of_everything_a_state_folder_resumes_on_fewer_nodes_and_wi
 
 
 @pytest.mark.slow
+def test_every_nodes_store_keeps_a_history(tmp_path):
+    with cluster.start(spill_dir=tmp_path, history_bytes=2**20), headrace.connect() as client:
+        rows = client.partition("rows")
+        put = [*rows.put(values([0])), *ray.get(on_second(lambda: list(rows.put(values([1])))).remote())]
+        rows.delete(put)
+        assert (rows.count(), numbers_in(rows.get(put, numpy=True, history=True))) == (0, [0, 1])
+
+
+@pytest.mark.slow
 def test_a_forked_child_connects_without_calling_ray():
     with cluster.start() as service:
         if not (pid := os.fork()):
@@ -320,6 +329,7 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(tmp_path):
         {"join": "a:1"},
         {"store": True},
         {"replicas": 0},
+        {"history_bytes": 1},
         {"samplers": [1]},
         {"x": 1},
     ],

@@ -171,6 +171,14 @@ def test_offload_spills_what_memory_cannot_hold(start, tmp_path):
     assert all(tq.kv_batch_get(str(number), "p")["x"].values().eq(number).all() for number in range(12))
 
 
+def test_the_history_keeps_what_was_cleared(start, tmp_path):
+    start({"backend": {"Headrace": {"history_bytes": 2**20, "spill_dir": str(tmp_path)}}})
+    tq.kv_put("a", "p", {"x": torch.arange(3)})
+    tq.kv_clear("a", "p")
+    with headrace.connect(start.conf.controller.zmq_info.address) as client:
+        assert client.partition("p").get("a", history=True)["x"][0].tolist() == [0, 1, 2]
+
+
 def test_metrics_have_the_originals_names(start):
     start({"metrics": {"enabled": True}}).put(numbered(3), partition_id="p")
     assert start.conf.metrics.endpoint == tq.get_metrics_endpoint()
