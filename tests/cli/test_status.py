@@ -20,7 +20,7 @@ def test_counts_rates_drops_and_stores(cli, serve, tmp_path):
     with headrace.connect(serve(capacity_bytes=2**20, spill_dir=tmp_path).address) as client:
         train = client.partition("train", tasks=["reward", "update"])
         for _ in range(4):
-            train.put({"x": np.zeros((5, 100_000), np.uint8)}, version=0)
+            train.put({"x": np.random.randint(256, size=(5, 100_000), dtype=np.uint8)}, version=0)
         train.advance(to=2)
         train.take("reward", [], 8, numpy=True).commit({"reward": np.ones(8)})
         train.take("reward", [], 1, numpy=True).drop("too long")
@@ -35,7 +35,7 @@ def test_counts_rates_drops_and_stores(cli, serve, tmp_path):
     assert activity["rows_per_second"]["train"]["put"] * activity["seconds"] == pytest.approx(20)
     assert ["update", "11", "5", "3", "0", "0", "2"] in lines
     assert ["rows", "dropped:", "1", "too", "long"] in lines
-    assert any(line[:1] == [client.address] and line[3:5] == ["1.0", "MiB"] and line[-1] != "-" for line in lines)
+    assert any(line[:1] == [client.address] and line[3:5] == ["1.0", "MiB"] and line[5] != "-" for line in lines)
 
 
 def test_a_put_that_waits_for_room_blames_the_reader(cli, serve, background):

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 import headrace
-from headrace.cli import demo, export, rows, run, serve, status, trace
-from headrace.cli.text import tell
+from headrace.cli import demo, export, query, run, serve, show, status, trace, why
+from headrace.cli.text import BadQuery, tell
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -30,7 +30,9 @@ def _root(
     """Headrace streams samples between the stages of RL post-training."""
 
 
-for _command in (demo.demo, serve.serve, status.status, status.top, rows.why, rows.show, trace.trace, export.export):
+for _command in (
+    demo.demo, serve.serve, status.status, status.top, why.why, show.show, query.query, trace.trace, export.export,
+):  # fmt: skip
     app.command()(_command)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)  # later options are the command's own
 
@@ -41,5 +43,5 @@ def main() -> None:
     try:
         app(prog_name="headrace")
     except headrace.Error as error:
-        tell(error)
+        tell(*(str(error).split("\n") if isinstance(error, BadQuery) else [error]))
         sys.exit(1)

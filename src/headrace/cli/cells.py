@@ -10,12 +10,8 @@ from typing import Any
 import numpy as np
 from msgspec.msgpack import Ext
 
-from headrace.cli.observer import Observer
-from headrace.client import fetching
-from headrace.client.drivers import run
-from headrace.columns import ReadOptions, tag_hook
+from headrace.columns import tag_hook
 from headrace.errors import InvalidType, PickleRefused
-from headrace.protocol import commands
 
 Read = Callable[[list[int]], Any]  # one field of some rows: an array, or a list
 
@@ -27,12 +23,6 @@ class Unread(str):
     def of(cls, error: Exception) -> Unread:
         needed = re.search(r"needs (\S+) to be unpickled", str(error))
         return cls(f"<pickled: {needed[1]}>" if needed else f"<unreadable: {error}>")
-
-
-def fetch(observer: Observer, partition: str, field: str, rows: list[int], partial: bool, unpickle: bool) -> Any:
-    command = commands.Get(partition=partition, rows=[*rows], fields=(field,), partial=(field,) if partial else ())
-    reading = fetching.Reading(ReadOptions(numpy=True, allow_pickle=unpickle))
-    return run(fetching.get(observer, command, reading)).values[field]
 
 
 def tolerantly(read: Read, rows: list[int]) -> Any:

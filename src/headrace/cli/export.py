@@ -6,18 +6,20 @@ import hashlib
 import os
 import re
 import sys
-from contextlib import ExitStack, suppress
-from importlib.util import find_spec
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from headrace.cli.observer import Address, Observer, SecretFile
+from headrace.cli import layout
+from headrace.cli.observer import Address, SecretFile
 from headrace.cli.output import replacing
+from headrace.cli.places import DEFAULT_MEMORY, CheckpointDir, Memory, StateDir, Unpickle, open_source, require
 from headrace.cli.text import many, tell
-from headrace.errors import InvalidArgument
+from headrace.errors import InvalidArgument, NotFound
+from headrace.protocol.replies import Table
 
 
 def export(
@@ -27,15 +29,19 @@ def export(
     partition: Annotated[
         str | None, typer.Argument(metavar="[PARTITION]", help="Default: all, each to a file of its own.")
     ] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Read this checkpoint, with no service.")
-    ] = None,
+    checkpoint: CheckpointDir = None,
+    state_dir: StateDir = None,
     fields: Annotated[
         list[str] | None, typer.Option("--field", "-f", metavar="NAME", help="Only this field. Repeatable.")
     ] = None,
-    unpickle: Annotated[
-        bool, typer.Option("--unpickle", help="Rebuild pickled objects, which runs their writer's code.")
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Only the rows that meet this condition, as in `query`.")
+    ] = None,
+    history: Annotated[
+        bool, typer.Option("--history", help="Include rows that have gone, as far as they are kept.")
     ] = False,
+    unpickle: Unpickle = False,
+    memory: Memory = DEFAULT_MEMORY,
     address: Address = None,
     secret_file: SecretFile = None,
 ) -> None:
@@ -43,29 +49,36 @@ def export(
 
     It consumes nothing, and holds only a few rows' values at a time. Needs `pip install 'headrace[export]'`.
     """
-    if find_spec("pyarrow") is None:
-        raise InvalidArgument("export needs pyarrow: pip install 'headrace[export]'")
-    if checkpoint is not None and address is not None:
-        raise InvalidArgument("give --checkpoint or --address, not both")
-    with ExitStack() as stack:
-        observer = None if checkpoint else stack.enter_context(Observer(address, secret_file))
+    require("export", "pyarrow")
+    if where is not None:
+        require("--where", "duckdb")
+    with open_source(address, secret_file, checkpoint, state_dir, history=history, unpickle=unpickle) as source:
         from headrace.cli.parquet import Export
-        from headrace.cli.sources import Checkpoint, Live
 
-        source = Live(observer, unpickle) if observer else Checkpoint(Path(checkpoint or ""), unpickle)
         files = _in_folder(output, source.partitions()) if partition is None else {partition: output}
         if not files:
             tell("there are no partitions to export")
         for name, path in files.items():
-            job = Export(source, name, fields)
+            job = Export(source, name)
+            columns, rows = layout.for_export(job.table, _chosen(fields, job.table, name), history), job.table.rows
+            if where is not None:
+                from headrace.cli.sql import matching_rows
+
+                rows = matching_rows(job, where, memory)
             with replacing(path) as file:
-                job.write(file)
-            tell(f"wrote {many(job.written, 'row')} of `{name}` to {path}")
-            if job.gone:
-                tell(f"{many(job.gone, 'row')} went during the export; a checkpoint would hold one moment")
-            for column, count in job.unread.items():
-                hint = "" if unpickle else "; --unpickle reads pickled objects, if you trust their writer"
-                tell(f"`{column}` has a placeholder for {many(count, 'value')} that could not be read{hint}")
+                written = job.write(file, columns, rows)
+            tell(f"wrote {many(written, 'row')} of `{name}` to {path}")
+            for remark in job.remarks("export"):
+                tell(remark)
+
+
+def _chosen(fields: list[str] | None, table: Table, partition: str) -> list[str]:
+    from headrace.ledger.commands.lookup import near
+
+    for name in fields or ():
+        if name not in table.fields:
+            raise NotFound(f"there is no field `{name}` in `{partition}`{near(name, table.fields)}")
+    return list(dict.fromkeys(fields or table.fields))
 
 
 def _in_folder(folder: Path, partitions: list[str]) -> dict[str, Path]:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.cli import cells
 from headrace.cli.arrow import Numbers, Objects
+from headrace.cli.layout import Column
 from headrace.cli.sources import Source
+from headrace.cli.text import many
+from headrace.columns.decoding import cell_shapes, true_extents
 from headrace.errors import InvalidType, NotFound
-from headrace.ledger.commands.lookup import near
-from headrace.protocol import commands
+from headrace.protocol.cells import ARRAY, TENSOR, Cells
 from headrace.protocol.replies import Table
 from headrace.settings import MIB
 
@@ -24,67 +26,92 @@ STEP_BYTES = 16 * MIB  # of values read at once, and of a row group
 STEP_ROWS = 4096
 READ_TRIES = 20
 
+T = TypeVar("T")
+_Step = tuple[list[int], dict[Column, tuple[list[int], Any]]]
+
 
 class Export:
-    """Of the rows, fields and tag names that the partition has when it is made."""
+    """Of the rows, fields and tag names that the partition has when it is made, which are those of `table`."""
 
-    def __init__(self, source: Source, partition: str, fields: Sequence[str] | None) -> None:
-        self._source, self._partition = source, partition
-        self._all = source.describe(commands.Describe(partition=partition, shapes=False))
-        known = self._all.fields
-        for name in fields or ():
-            if name not in known:
-                raise NotFound(f"there is no field `{name}` in `{partition}`{near(name, known)}")
-        self._fields = {name: Numbers.of(known[name]) or Objects() for name in fields or known}
-        self.written = self.gone = 0
-        self.unread: Counter[str] = Counter()
+    def __init__(self, source: Source, partition: str) -> None:
+        self._source, self.partition, self.history = source, partition, source.history
+        self.table = source.describe(partition)
+        self._fields: dict[str, Numbers | Objects] = {}
+        self._unread: Counter[str] = Counter()
+        self._gone: set[int] = set()
 
-    def write(self, file: BinaryIO) -> None:
-        objects = {name: column for name, column in self._fields.items() if isinstance(column, Objects)}
-        for _, values in self._steps(list(objects)) if objects else ():
-            for name, (_, found) in values.items():
-                objects[name].observe(found)
-        about = self._about_rows()
-        own = [pa.field(name, column.type, metadata=column.metadata) for name, column in self._fields.items()]
-        schema = pa.schema([about.schema[0], *own, *list(about.schema)[1:]], {"partition": self._partition})
-        position = {row: at for at, row in enumerate(self._all.rows)}
+    def write(self, file: BinaryIO, columns: Mapping[str, Column], rows: list[int], **options: Any) -> int:
+        """Returns how many of the rows were still there. The options are for Arrow's Parquet writer."""
+        stepped = [column for column in columns.values() if column.kind in ("field", "length")]
+        self._unread.clear()
+        self._choose_types([column for column in stepped if column.kind == "field"], rows)
+        whole = {column: self._known(column) for column in columns.values() if column not in stepped}
+        fields = [pa.field(name, *self._type(column, whole)) for name, column in columns.items()]
+        schema = pa.schema(fields, {"partition": self.partition})
+        position = {row: at for at, row in enumerate(self.table.rows)}
         waiting: list[pa.Table] = []
-        with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-            for rows, values in self._steps(list(self._fields)):
-                ids, *rest = about.take([position[row] for row in rows]).columns
-                columns = [self._convert(name, rows, *values[name]) for name in self._fields]
-                waiting.append(pa.table([ids, *columns, *rest], schema=schema))
-                self.written += len(rows)
-                if sum(table.nbytes for table in waiting) >= STEP_BYTES:
+        written = nbytes = 0
+        with pq.ParquetWriter(file, schema, compression="zstd", **options) as writer:
+            for some, values in self._steps(stepped, rows):
+                at = pa.array([position[row] for row in some], pa.int64())
+                arrays = [
+                    whole[column][0].take(at) if column in whole else self._convert(column, some, *values[column])
+                    for column in columns.values()
+                ]
+                waiting.append(pa.table(arrays, schema=schema))
+                written, nbytes = written + len(some), nbytes + waiting[-1].nbytes
+                if nbytes >= STEP_BYTES:
                     writer.write_table(pa.concat_tables(waiting))
-                    waiting.clear()
+                    waiting, nbytes = [], 0
             if waiting:
                 writer.write_table(pa.concat_tables(waiting))
-        self.gone = len(position) - self.written
+        return written
 
-    def _about_rows(self) -> pa.Table:
-        """The columns that the ledger knows without any store."""
-        table, names = self._all, list(self._all.fields)
-        finished = [[table.tasks[at] for at in done] for _, _, done in table.states]
-        still_open = [[names[at] for at in fields] for _, fields, _ in table.states]
-        texts, state_of = pa.list_(pa.string()), pa.array(table.state_of, pa.int64())
-        numbered = all(group is None or isinstance(group, int) for group in table.groups)
-        columns = {
-            "_id": (pa.array(table.rows, pa.int64()), {}),
-            "_key": (pa.array(table.keys, pa.string()), {}),
-            "_group": self._whole("_group", [g if numbered or g is None else str(g) for g in table.groups]),
-            "_version": (pa.array(table.stamps, pa.int64()), {}),
-            "_finished": (pa.array(finished, texts).take(state_of), {}),
-            "_open": (pa.array(still_open, texts).take(state_of), {}),
-        }
-        for tag in dict.fromkeys(name for tags in table.tags for name in tags):
-            values = [cells.tag_value(tags.get(tag), self._source.unpickle) for tags in table.tags]
-            columns[f"_tag_{tag}"] = self._whole(f"_tag_{tag}", values)
-        prefix = ""
-        while any(prefix + name in self._fields for name in columns):
-            prefix += "_"
-        schema = [pa.field(prefix + name, array.type, metadata=metadata) for name, (array, metadata) in columns.items()]
-        return pa.table([array for array, _ in columns.values()], schema=pa.schema(schema))
+    def remarks(self, what: str) -> Iterator[str]:
+        if self._gone:
+            yield f"{many(len(self._gone), 'row')} went during the {what}; a checkpoint would hold one moment"
+        hint = "" if self._source.unpickle else "; --unpickle reads pickled objects, if you trust their writer"
+        for column, count in self._unread.items():
+            yield f"`{column}` has a placeholder for {many(count, 'value')} that could not be read{hint}"
+
+    def _choose_types(self, fields: list[Column], rows: list[int]) -> None:
+        self._fields = {name: Numbers.of(self.table.fields[name]) or Objects() for _, name in fields}
+        objects = {each: found for each in fields if isinstance(found := self._fields[each.name], Objects)}
+        for _, values in self._steps(list(objects), rows) if objects else ():
+            for column, (_, some) in values.items():
+                objects[column].observe(some)
+
+    def _type(
+        self, column: Column, whole: Mapping[Column, tuple[pa.Array, dict[str, str]]]
+    ) -> tuple[pa.DataType, bool, dict[str, str]]:
+        """The type, that it is nullable, and the metadata."""
+        if column in whole:
+            return whole[column][0].type, True, whole[column][1]
+        if column.kind == "length":
+            return pa.int64(), True, {}
+        return self._fields[column.name].type, True, self._fields[column.name].metadata
+
+    def _known(self, column: Column) -> tuple[pa.Array, dict[str, str]]:
+        """A column that comes with the rows' description, and its metadata."""
+        table, name = self.table, column.name
+        if column.kind == "tag":
+            values = [cells.tag_value(tags.get(name), self._source.unpickle) for tags in table.tags]
+            return self._whole(f"_tag_{name}", values)
+        if name == "group":
+            numbered = all(group is None or isinstance(group, int) for group in table.groups)
+            return self._whole("_group", [g if numbered or g is None else str(g) for g in table.groups])
+        if name in ("finished", "open"):
+            names = list(table.fields) if name == "open" else table.tasks
+            lists = [[names[at] for at in (fields if name == "open" else done)] for _, fields, done in table.states]
+            return pa.array(lists, pa.list_(pa.string())).take(pa.array(table.state_of, pa.int64())), {}
+        fates = table.fates or [None] * len(table.rows)
+        if name == "gone_at":
+            return pa.array([fate and round(fate[0] * 1e6) for fate in fates], pa.timestamp("us", "UTC")), {}
+        if name == "gone_why":
+            return pa.array([fate and fate[1] for fate in fates], pa.string()), {}
+        if name == "key":
+            return pa.array(table.keys, pa.string()), {}
+        return pa.array(table.rows if name == "id" else table.stamps, pa.int64()), {}
 
     def _whole(self, name: str, values: list[Any]) -> tuple[pa.Array, dict[str, str]]:
         column = Objects()
@@ -94,69 +121,99 @@ class Export:
 
     def _count_unread(self, name: str, values: Sequence[Any]) -> None:
         if count := sum(isinstance(value, cells.Unread) for value in values):
-            self.unread[name] += count
+            self._unread[name] += count
 
-    def _convert(self, name: str, rows: list[int], having: list[int], values: Any) -> pa.Array:
-        column = self._fields[name]
-        if not having:
-            return pa.nulls(len(rows), column.type)
-        if isinstance(column, Objects):
-            self._count_unread(name, values)
-        try:
-            array = column.convert(values).cast(column.type)
-        except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
-            raise InvalidType(f"field `{name}` changed its type during the export ({error}); try again") from None
+    def _convert(self, column: Column, rows: list[int], having: list[int], values: Any) -> pa.Array:
+        array = pa.array(values, pa.int64()) if column.kind == "length" else self._values(column.name, values)
         if len(having) == len(rows):
             return array
         position = {row: at for at, row in enumerate(having)}
         return array.take(pa.array([position.get(row) for row in rows], pa.int64()))
 
-    def _steps(self, fields: list[str]) -> Iterator[tuple[list[int], dict[str, tuple[list[int], Any]]]]:
-        """The rows of each step, and for each field those of them that have it, with their values."""
-        for start in range(0, len(self._all.rows), STEP_ROWS):
-            for rows in self._split(self._all.rows[start : start + STEP_ROWS], fields):
-                for tries_left in reversed(range(READ_TRIES)):
-                    table = self._describe(rows)
-                    try:
-                        values = {field: self._read(table, field) for field in fields}
-                        break
-                    except NotFound:  # a row or a cell went between the two calls
-                        if not tries_left:
-                            raise
-                if table.rows:
-                    yield table.rows, values
+    def _values(self, name: str, values: Any) -> pa.Array:
+        column = self._fields[name]
+        if not len(values):
+            return pa.nulls(0, column.type)
+        if isinstance(column, Objects):
+            self._count_unread(name, values)
+        try:
+            return column.convert(values).cast(column.type)
+        except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
+            raise InvalidType(f"field `{name}` changed its type while it was read ({error}); try again") from None
 
-    def _describe(self, rows: list[int], shapes: bool = False) -> Table:
-        command = commands.Describe(partition=self._partition, rows=[*rows], missing_ok=True, shapes=shapes)
-        return self._source.describe(command)
+    def _steps(self, columns: list[Column], wanted: list[int]) -> Iterator[_Step]:
+        """The rows of each step, and for each column those of them that have it, with their values."""
+        fields = [column.name for column in columns if column.kind == "field"]
+        for start in range(0, len(wanted), STEP_ROWS):
+            table = self._describe(wanted[start : start + STEP_ROWS])
+            table, sizes = self._retrying(table, partial(self._sizes, fields))
+            for rows in _split(table.rows, sizes):
+                some = table if len(rows) == len(table.rows) else self._describe(rows)
+                some, values = self._retrying(some, lambda now: {column: self._read(now, column) for column in columns})
+                if some.rows:
+                    yield some.rows, values
 
-    def _split(self, rows: list[int], fields: list[str]) -> Iterator[list[int]]:
-        """Into runs of about STEP_BYTES. The ledger gives sizes only for fields that all the rows asked about have."""
-        table, sizes = self._describe(rows), Counter[int]()
-        alike: dict[int, list[int]] = {}
-        for row, state in zip(table.rows, table.state_of):
-            alike.setdefault(state, []).append(row)
-        for some in alike.values():
-            described = self._describe(some, shapes=True)
-            for each in described.shapes:
-                if each.name in fields:
-                    own = each.sizes if each.picks is None else np.take(each.sizes, each.picks).tolist()
-                    sizes.update(dict(zip(described.rows, own)))
-        run: list[int] = []
-        total = 0
-        for row in table.rows:
-            run.append(row)
-            total += sizes[row]
-            if total >= STEP_BYTES:
-                yield run
-                run, total = [], 0
-        if run:
+    def _describe(self, rows: list[int]) -> Table:
+        table = self._source.describe(self.partition, rows, missing_ok=True)
+        if len(table.rows) < len(rows):
+            self._gone |= set(rows).difference(table.rows)
+        return table
+
+    def _retrying(self, table: Table, read: Callable[[Table], T]) -> tuple[Table, T]:
+        for _ in range(READ_TRIES - 1):
+            with suppress(NotFound):  # a row or a cell went since the rows were described
+                return table, read(table)
+            table = self._describe(table.rows)
+        return table, read(table)
+
+    def _sizes(self, fields: list[str], table: Table) -> Counter[int]:
+        sizes = Counter[int]()
+        for field in fields:
+            having, is_open = _having(table, field)
+            if having:
+                found = self._source.shapes(self.partition, field, having, is_open)
+                sizes.update(dict(zip(having, _by_row(found, found.sizes))))
+        return sizes
+
+    def _read(self, table: Table, column: Column) -> tuple[list[int], Any]:
+        having, is_open = _having(table, column.name)
+        if not having:
+            return having, []
+        if column.kind == "length":
+            found = self._source.shapes(self.partition, column.name, having, is_open)
+            return having, _lengths(found, self.table.fields[column.name].length_axis)
+        read = partial(self._source.read, self.partition, column.name, partial=is_open)
+        return having, cells.tolerantly(read, having)
+
+
+def _split(rows: list[int], sizes: Counter[int]) -> Iterator[list[int]]:
+    """Into runs of about STEP_BYTES."""
+    run: list[int] = []
+    total = 0
+    for row in rows:
+        run.append(row)
+        total += sizes[row]
+        if total >= STEP_BYTES:
             yield run
+            run, total = [], 0
+    if run:
+        yield run
 
-    def _read(self, table: Table, field: str) -> tuple[list[int], Any]:
-        at = list(table.fields).index(field) if field in table.fields else -1
-        has = [at in ready or at in still_open for ready, still_open, _ in table.states]
-        having = [row for row, state in zip(table.rows, table.state_of) if has[state]]
-        is_open = any(at in still_open for _, still_open, _ in table.states)
-        read = partial(self._source.read, self._partition, field, partial=is_open)
-        return having, cells.tolerantly(read, having) if having else []
+
+def _having(table: Table, field: str) -> tuple[list[int], bool]:
+    """The rows that have the field, and whether it is open on any."""
+    at = list(table.fields).index(field) if field in table.fields else -1
+    has = [at in ready or at in still_open for ready, still_open, _ in table.states]
+    is_open = any(at in still_open for _, still_open, _ in table.states)
+    return [row for row, state in zip(table.rows, table.state_of) if has[state]], is_open
+
+
+def _by_row(found: Cells, values: list[int]) -> list[int]:
+    return values if found.picks is None else [values[pick] for pick in found.picks]
+
+
+def _lengths(found: Cells, axis: int) -> list[int]:
+    if found.form.kind not in (TENSOR, ARRAY) or len(found.form.shape) <= axis:
+        raise InvalidType(f"field `{found.name}` changed its type while it was read; try again")
+    form, dims = true_extents(found)
+    return _by_row(found, [shape[axis] for shape in cell_shapes(form, dims, len(found.sizes))])

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 MAX_EVENTS = 20_000  # kept by `top`, so that a refresh stays quick however fast the pipeline runs
+NEWEST_MARKS = 8
 
 
 def _seconds(value: float) -> float:
@@ -158,8 +159,10 @@ def _describe(address: str, seen: _Seen) -> list[str]:
         lines += ["", *table([heading, *rows], "<>>>>")]
     if traffic.callers and (contents or not activity.stages):
         lines += ["", *describe_calls(traffic)]
-    stores = [("STORE", "MEMORY", "BUDGET", "SPILLED", "SAVED", ""), *map(_store, report.stores)]
-    lines += ["", *table(stores, "<>>>><")] if report.stores else ["", "No store is up."]
+    stores = [("STORE", "MEMORY", "BUDGET", "SPILLED", "SAVED", "KEPT", ""), *map(_store, report.stores)]
+    lines += ["", *table(stores, "<>>>>><")] if report.stores else ["", "No store is up."]
+    if report.marks:
+        lines += ["", _marks(report.marks)]
     for partition in reversed(report.partitions.values()):
         lines += ["", *_partition(partition, activity, contents.get(partition.name))]
     return lines
@@ -169,7 +172,14 @@ def _store(store: StoreStatus) -> tuple[str, ...]:
     spilled = format_bytes(store.spilled_bytes) if store.spills or store.spilled_bytes else "-"
     note = "down" if not store.up else "over budget" if store.memory_bytes > store.capacity_bytes else ""
     saved = format_bytes(store.saved_bytes) if store.saved_bytes else "-"
-    return store.address, format_bytes(store.memory_bytes), format_bytes(store.capacity_bytes), spilled, saved, note
+    kept = format_bytes(store.kept_bytes) if store.kept_bytes else "-"
+    memory, budget = format_bytes(store.memory_bytes), format_bytes(store.capacity_bytes)
+    return store.address, memory, budget, spilled, saved, kept, note
+
+
+def _marks(names: list[str]) -> str:
+    older = f"{len(names) - NEWEST_MARKS:,} older, " if len(names) > NEWEST_MARKS else ""
+    return plain(f"Marks, oldest first: {older}{', '.join(map(repr, names[-NEWEST_MARKS:]))}")
 
 
 def _partition(partition: PartitionStatus, activity: Activity, contents: Contents | None) -> list[str]:

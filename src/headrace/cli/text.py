@@ -6,15 +6,21 @@ import sys
 from collections.abc import Sequence
 from unicodedata import combining, east_asian_width
 
+from headrace.errors import InvalidArgument
+
+
+class BadQuery(InvalidArgument):
+    """Its message keeps its lines, since one of them points at the mistake in another."""
+
 
 def plain(text: object) -> str:
     """One line, with control, bidirectional and other unprintable characters written as Python escapes."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
-def tell(text: object) -> None:
+def tell(*lines: object) -> None:
     """For remarks, which stay out of the output that scripts read."""
-    print(f"headrace: {plain(text)}", file=sys.stderr, flush=True)
+    print("headrace: " + "\n  ".join(map(plain, lines)), file=sys.stderr, flush=True)
 
 
 def many(count: int, noun: str) -> str:

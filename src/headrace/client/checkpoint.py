@@ -32,6 +32,7 @@ from headrace.protocol.framing import pairs, triples
 from headrace.protocol.replies import Done, Gone, Saved, StoreList, Surveyed
 from headrace.protocol.types import Positive
 from headrace.settings import FORMAT
+from headrace.store.checked import sums_of_parts
 from headrace.store.files import write_synced
 from headrace.store.folders import Foreign, beside, drafting, entries, swap_in
 
@@ -45,6 +46,7 @@ class _File(Struct, forbid_unknown_fields=True, omit_defaults=True):
     size: Positive
     crc32: int
     buffers: list[int] = []  # as in a `Write`. A file has every value whole, and a load shares them again
+    sums: list[int] = []  # as in `store.checked`, so that a query can check the parts that it reads
 
 
 class _Manifest(Struct, forbid_unknown_fields=True):
@@ -87,7 +89,8 @@ def _has_snapshot(found: dict[str, Path]) -> bool:
 
 def _write(folder: Path, name: str, data: bytes | bytearray | memoryview) -> _File:
     write_synced(folder / name, data)
-    return _File(name, len(data), zlib.crc32(data))
+    sums = sums_of_parts([memoryview(data)])
+    return _File(name, len(data), sums[-1], sums=sums.tolist() if name != SNAPSHOT else [])
 
 
 def _publish(draft: Path, folder: Path, files: list[_File]) -> None:

@@ -99,11 +99,18 @@ def _take_all(steps: list[bytes]) -> list[bytes]:
 
 class Journal:
     def __init__(
-        self, folder: Path, ledger: Ledger, fsync: bool, used: bool = False, confirm: Callable[[], None] = lambda: None
+        self,
+        folder: Path,
+        ledger: Ledger,
+        fsync: bool,
+        used: bool = False,
+        confirm: Callable[[], None] = lambda: None,
+        read_only: bool = False,
     ) -> None:
         """Replays the folder into `ledger`, which must be new. If it refuses the folder, it has changed nothing.
 
-        `used` says that a service has started on the folder before. `confirm` is called before each write.
+        `used` says that a service has started on the folder before. `confirm` is called before each write. With
+        `read_only` it only replays, and the journal is of no further use.
         """
         self._folder, self.fsync, self._ledger, self._confirm = folder, fsync, ledger, confirm
         self._steps: list[bytes] | None = None  # during a compaction: those since its snapshot
@@ -120,6 +127,8 @@ class Journal:
                 raise CorruptData(f"{newest.with_name(newest.name.replace('journal', 'snapshot'))} is missing")
         self._replay(ledger, used)
         self._require_whole(ledger, used)
+        if read_only:
+            return
         confirm()
         self._fd = os.open(self._path("journal"), os.O_RDWR | os.O_CREAT, 0o600)
         # A torn tail is wiped, not cut off: on a full disk, the room claimed for it is what lets the service start.
