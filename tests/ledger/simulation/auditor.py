@@ -1,8 +1,9 @@
 """Judges the ledger's replies against the promises, from what a client could know."""
 
-import copy
+import itertools
 import math
-from collections import Counter, defaultdict
+import pickle
+from collections import Counter, defaultdict, namedtuple
 from dataclasses import dataclass, field
 
 from headrace.ledger.table import facts
@@ -14,6 +15,14 @@ _TESTS = {
     ">": lambda value, bound: value is not None and value > bound,
     "in": lambda value, values: value in values,
 }
+
+
+_clock = itertools.count()
+Change = namedtuple("Change", "time task kind name before")
+
+
+def _with(values, name, value):
+    return {key: each for key, each in (values | {name: value}).items() if key != name or value is not None}
 
 
 @dataclass
@@ -28,6 +37,29 @@ class Row:
     stamps: dict = field(default_factory=dict)  # the oldest of each field
     open: set = field(default_factory=set)
     finishes: Counter = field(default_factory=Counter)
+    emitter: str | None = None
+    changes: list = field(default_factory=list)  # oldest first
+
+    def note(self, task, kind, name):
+        """Call before a cell is written or closed, or a tag set."""
+        before = self.tags.get(name) if kind == "tag" else (self.cells.get(name), self.stamps.get(name), name in self.open)
+        self.changes.append(Change(next(_clock), task, kind, name, before))
+
+    def undo(self, tasks, since):
+        """What another has written since stays."""
+        stays = set()
+        for change in [each for each in reversed(self.changes) if each.time > since]:
+            name = change.name
+            if change.task not in tasks or (change.kind != "tag" and name in stays):
+                stays |= {name} if change.kind == "cell" else set()
+                continue
+            self.changes.remove(change)
+            if change.kind == "tag":
+                self.tags = _with(self.tags, name, change.before)
+                continue
+            cell, stamp, was_open = change.before
+            self.cells, self.stamps = _with(self.cells, name, cell), _with(self.stamps, name, stamp)
+            (self.open.add if was_open else self.open.discard)(name)
 
     def matches(self, where):
         tests = [(name, test if isinstance(test, dict) else {"in": [test]}) for name, test in (where or {}).items()]
@@ -35,6 +67,7 @@ class Row:
 
     def erase(self, names):
         for name in names:
+            self.note(None, "cell", name)
             self.cells.pop(name, None)
             self.stamps.pop(name, None)
             self.open.discard(name)
@@ -57,14 +90,46 @@ class Auditor:
         self.uses, self.versions = {}, defaultdict(int)
         self.unconfirmed = {}  # the task and rows of each take that finished them, by caller
         self._shards, self._listings = {}, {}
+        self.marks = {}  # the time of each, and the model then
+        self.replaying = set()  # partitions and tasks
+        self._version_written = None
 
     def save(self):
-        rows = {i: row for i, row in self.rows.items() if i in self.present.get(row.partition, ())}
-        return copy.deepcopy((rows, self.by_key, self.present, self.uses))
+        return pickle.dumps((self.rows, self.by_key, self.present, self.uses)), dict(self.marks)
 
     def load(self, saved):
-        self.rows, self.by_key, self.present, self.uses = copy.deepcopy(saved)
-        self.holds, self._shards = {}, {}
+        self.rows, self.by_key, self.present, self.uses = pickle.loads(saved[0])
+        self.holds, self._shards, self.marks = {}, {}, dict(saved[1])
+
+    def _cut_marks(self, name):
+        names = list(self.marks)
+        self.marks = {each: self.marks[each] for each in names[: names.index(name) + 1]}
+        return self.marks[name]
+
+    def undo(self, fact, present):
+        """For a rewind of some tasks. It takes the ledger's word for which rows are back, within the promises."""
+        since, model = self._cut_marks(fact.name)
+        marked, before = pickle.loads(model)[0], {i for rows in self.present.values() for i in rows}
+        for i, row in self.rows.items():
+            is_here = i in present.get(row.partition, ())
+            if row.emitter in fact.tasks and i not in marked:
+                assert not is_here, f"row {i} is still there, though the task that emitted it was rewound"
+                continue
+            finishes = marked[i].finishes if i in marked else Counter()
+            was_had = any(row.finishes[task] > finishes[task] for task in fact.tasks)
+            assert is_here or not (was_had or i in before), f"row {i} is not there after a rewind"
+            if is_here:
+                row.undo(fact.tasks, since)
+                row.finishes = Counter(dict(row.finishes) | {task: finishes[task] for task in fact.tasks})
+        self.present = {name: dict.fromkeys(sorted(rows)) for name, rows in present.items()}
+        owners = {}
+        for i in sorted((i for rows in present.values() for i in rows), key=lambda i: (i not in before, i)):
+            if owners.setdefault((self.rows[i].partition, self.rows[i].key), i) != i:
+                self.rows[i].key = None
+        self.by_key |= owners
+        self.revoke(lambda _, hold: hold.take.task in fact.tasks)
+        self._shards = {at: count for at, count in self._shards.items() if at[1] not in fact.tasks}
+        self.replaying |= {(name, task) for name in present for task in fact.tasks}
 
     def rows_of(self, partition):
         return {i: self.rows[i] for i in self.present.get(partition, ())}
@@ -96,6 +161,7 @@ class Auditor:
                 self.rows[i].erase(command.fields)
         elif isinstance(command, do.Advance):
             self.versions[command.partition] = outcome.count
+        self._version_written = None
 
     def _added(self, outcome, new, columns, version):
         assert outcome.count == new.count * new.repeat, "a put was not whole"
@@ -104,30 +170,39 @@ class Auditor:
         self._wrote(ids, repeated, version)
         self._tagged(ids, new.tags)
 
-    def _wrote(self, ids, columns, version, append=False):
+    def _wrote(self, ids, columns, version, append=False, task=None):
         for position, row in ((position, self.rows[i]) for position, i in enumerate(ids) if i is not None):
             for name, column in columns.items():
+                row.note(task, "cell", name)
                 before = row.stamps.get(name) if append else None
                 row.cells[name] = (row.cells.get(name, ()) if append else ()) + column[position]
                 row.stamps[name] = min((stamp for stamp in (before, version) if stamp is not None), default=None)
                 (row.open.add if append else row.open.discard)(name)
 
-    def _tagged(self, ids, tags, replace=False):
+    def _tagged(self, ids, tags, replace=False, task=None):
         for i, new in zip(ids, tags or ()):
             if i is not None:
+                for name in new if task else ():
+                    self.rows[i].note(task, "tag", name)
                 self.rows[i].tags = new if replace else self.rows[i].tags | new
 
     def _committed(self, command, values, outcome):
         hold = self.holds.get(command.lease)
         assert hold is not None, "a commit was accepted from a worker that had lost its lease"
         take, version = hold.take, hold.version if command.version is None else command.version
+        if command.version is None and self._version_written is not None:
+            newest = max((s for i in command.rows if i >= 0 for s in self.rows[i].stamps.values() if s), default=0)
+            assert version <= self._version_written <= max(version, newest), "a commit has the wrong version"
+            version = self._version_written  # after a rewind, it may be that of its rows
         ids = [i if i >= 0 and i not in outcome.rows else None for i in command.rows]
-        self._wrote(ids, values[0], version, append=command.done is not None)
-        self._tagged(ids, command.tags)
+        self._wrote(ids, values[0], version, append=command.done is not None, task=take.task)
+        self._tagged(ids, command.tags, task=take.task)
         left_to_peers = command.implicit and take.ranks and take.ranks.peers > 1
         for i, finished in zip(ids, command.done or [True] * len(ids)):
             if i is not None and finished:
-                self.rows[i].open -= self.rows[i].open if take.task == "gen" else {*take.writes}
+                for name in self.rows[i].open & (self.rows[i].open if take.task == "gen" else {*take.writes}):
+                    self.rows[i].note(take.task, "close", name)
+                    self.rows[i].open.remove(name)
                 if not left_to_peers:
                     self._finished(i, take.task)
         hold.rows -= set(command.rows)
@@ -152,7 +227,7 @@ class Auditor:
             assert self._shards.setdefault(shard, len(granted.rows)) == len(granted.rows), "peers got different batches"
         elif take.rows is not None:
             assert set(real) <= set(self._ids(take.partition, take.rows)), "a row was not asked for"
-        elif not (take.sampler or take.ranks):
+        elif not (take.sampler or take.ranks or (take.partition, take.task) in self.replaying):
             assert len(real) <= (take.batch_size or math.inf), "a batch is too large"
         self._check_rows(granted, real)
         self._check_values(granted.plan if take.read == "values" else None, take.partial, real)
@@ -170,11 +245,12 @@ class Auditor:
         assert i in self.present[take.partition], f"row {i} is not in this partition"
         assert row.finishes[take.task] < self._limit(take.partition, take.task), f"`{take.task}` had finished row {i}"
         stamps = [stamp for stamp in row.stamps.values() if stamp is not None]
-        if take.max_staleness is not None and stamps:
+        is_new = take.rows is not None or take.sampler or (take.partition, take.task) not in self.replaying
+        if take.max_staleness is not None and stamps and is_new:
             assert version - min(stamps) <= take.max_staleness, f"row {i} is too stale"
         if take.ranks:
             return  # a row can change while its shard waits for the rank
-        assert row.matches(take.where), f"row {i} does not match the filter"
+        assert not is_new or row.matches(take.where), f"row {i} does not match the filter"
         assert set(take.fields) - set(take.partial) <= row.cells.keys() - row.open, f"row {i} is not ready"
         for other in self.holds.values():
             assert other.take.task != take.task or other.take.ranks or i not in other.rows, f"row {i} is leased twice"
@@ -194,7 +270,11 @@ class Auditor:
     def replied(self, command, reply):
         """For an answer that changes nothing."""
         rows = self.rows_of(getattr(command, "partition", None))
-        if isinstance(reply, Plan):
+        if getattr(command, "history", False):
+            self._looked_back(command, reply, rows)
+        elif isinstance(command, do.Marks):
+            assert reply.values == list(self.marks), "the marks are wrong"
+        elif isinstance(reply, Plan):
             assert reply.rows == self._ids(command.partition, command.rows), "other rows were read"
             self._check_values(reply, command.partial, rows)
         elif isinstance(reply, Table):
@@ -220,6 +300,20 @@ class Auditor:
         elif isinstance(reply, Granted) and command.peek:
             assert not reply.lease, "a peek leased rows"
 
+    def _looked_back(self, command, reply, present):
+        if isinstance(reply, Plan):
+            self._check_values(reply, (), self.rows)
+        elif isinstance(reply, Table):
+            self._check_rows(reply, self.rows)
+            assert [fate is None for fate in reply.fates] == [i in present for i in reply.rows], "a fate is wrong"
+            if command.rows is None and self.marks:
+                oldest = pickle.loads(next(iter(self.marks.values()))[1])[2]
+                assert {*present, *oldest.get(command.partition, ())} <= set(reply.rows), "a marked row has gone"
+        elif isinstance(reply, Done):
+            every = [row for row in self.rows.values() if row.partition == command.partition]
+            least, most = (sum(row.matches(command.where) for row in rows) for rows in (present.values(), every))
+            assert least <= reply.count <= most, "a count is wrong"
+
     def _listing(self, name, command):
         wanted = {i: row for i, row in self.rows_of(name).items() if row.key or not command.keyed_only}
         return {row.key or i: row.tags for i, row in wanted.items() if row.matches(command.where)}
@@ -227,7 +321,14 @@ class Auditor:
     # What the ledger decides
 
     def decided(self, fact):
-        if isinstance(fact, facts.Configured):
+        if isinstance(fact, (facts.Written, facts.Added)):
+            self._version_written = fact.version
+        if isinstance(fact, (facts.Marked, facts.Unmarked)):
+            self.marks.pop(fact.name, None)
+            self.marks |= {fact.name: (next(_clock), self.save()[0])} if isinstance(fact, facts.Marked) else {}
+        elif isinstance(fact, facts.Rewound) and not fact.tasks:
+            self.load((self._cut_marks(fact.name)[1], self.marks))
+        elif isinstance(fact, facts.Configured):
             self.present.setdefault(fact.partition, {})
             self.uses[fact.partition] = fact.settings.uses or {}
         elif isinstance(fact, facts.Added):
@@ -252,7 +353,7 @@ class Auditor:
         self.next_id, fields = fact.rows.stop, [column.name for column in fact.write.columns] if fact.write else []
         for at, i in enumerate(fact.rows):
             key, group, tags = (each[at] if each else None for each in (fact.keys, fact.groups, fact.tags))
-            self.rows[i] = Row(fact.partition, key, group, fields, tags or {})
+            self.rows[i] = Row(fact.partition, key, group, fields, tags or {}, emitter=fact.emitter)
             self.by_key[fact.partition, key], self.present[fact.partition][i] = i, None
 
     def came_late(self, partition, rows):

@@ -322,6 +322,26 @@ class Requests:
             ]
         )
 
+    def look_back(self, worker, name):
+        gone = [i for i, row in self._auditor.rows.items() if row.partition == name][-12:]
+        refs = self.rng.sample(gone, min(2, len(gone))) + self.maybe(self._keys(1), 0.2, [])
+        return self.rng.choice(
+            [
+                do.Get(partition=name, rows=refs, common=True, history=True),
+                do.Describe(partition=name, rows=self.maybe(refs, 0.5), missing_ok=True, history=True),
+                do.List(partition=self.maybe(name, 0.7), history=True),
+                do.Count(partition=name, where=self.maybe(self.rng.choice(_FILTERS), 0.5), history=True),
+            ]
+        )
+
+    def mark(self, worker, name):
+        mark = self.rng.choice("abc")
+        return self.rng.choices([do.Mark(name=mark), do.Unmark(name=mark), do.Marks()], [6, 2, 1])[0]
+
+    def rewind(self, worker, name):
+        tasks = self.rng.choice([None, ("train",), ("train",), ("score", "train"), ("score",), ("gen",), TASKS])
+        return do.Rewind(name=self.rng.choice([*self._auditor.marks, self.maybe("d") or "a"]), tasks=tasks)
+
     def inspect(self, worker, name):
         rng, refs, half = self.rng, self._refs(name), lambda: self.chance(0.5)
         history = do.History(partition=self.maybe(name, 0.7), after=rng.choice([0, 9]), ids=half(), ongoing=half())
@@ -354,4 +374,7 @@ _KINDS = {
     Requests.manage: 5,
     Requests.read: 5,
     Requests.inspect: 3,
+    Requests.look_back: 2,
+    Requests.mark: 2,
+    Requests.rewind: 1.5,
 }

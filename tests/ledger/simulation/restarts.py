@@ -26,14 +26,21 @@ def check_same_state(one, other):
 
 def _essence(ledger):
     """What must survive a restart. Tasks that were only named need not, nor how rows are cut into runs."""
+    ledger.state.free_all()
     snapshot = loading.decode(ledger.snapshot().finish())
     found = {name: getattr(snapshot, name) for name in ("next_row", "next_serial", "loaded_at", "counters", "sessions")}
+    if past := snapshot.past:
+        found["marks"] = [(mark.name, mark.in_flight) for mark in past.marks]
+        found["log"], found["history"] = past.log, [row for entry in past.history for row in entry.rows]
+        for name, archive in ledger.state.past.archives.items():
+            ids = list(archive.rows)
+            found[f"archive of `{name}`"] = archive.fates.values(ids), archive.tags.read(ids), archive.keys.read(ids)
     for saved in snapshot.partitions:
         table = ledger.state.partitions[saved.name]
         ids = list(table.rows)
         own = {name: value for name, value in asdict(saved).items() if name not in _CUT_INTO_RUNS}
         own["tasks"] = {
-            each.name: each for each in saved.tasks if each.handed or each.done or each.series or each.filter_ended
+            each.name: each for each in saved.tasks if each.handed or each.done or each.series or each.filter_ended or each.replay
         }
         own["policies"] = [(policy.name, policy.state, dict(policy.by_id)) for policy in saved.policies]
         own["deadlines"], own["replaced"] = dict(saved.deadlines), set(saved.replaced)

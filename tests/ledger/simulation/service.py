@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from headrace.errors import Unavailable
 from headrace.ledger import Ledger
 from headrace.ledger.recovery import loading
@@ -46,8 +48,11 @@ class Service:
 
     def __init__(self, rng, shelves, listen):
         self.shelves, self._rng, self._listen, self.now = shelves, rng, listen, 0.0
-        self._settings = Settings(max_rows=rng.choice([None, None, 12, 24]), samplers=(SAMPLER,))
+        max_rows, history_bytes = rng.choice([None, None, 12, 24]), rng.choice([0, 0, 20, 2**30])
+        self._settings = Settings(max_rows=max_rows, samplers=(SAMPLER,), history_bytes=history_bytes)
         self.max_tag_bytes, self.capacity = rng.choice([2**40] * 3 + [150]), rng.choice([2**40, 2**40, 48, 96])
+        self.has_disks = bool(history_bytes)
+        self.capacity = 2**40 if self.has_disks else self.capacity
         self.replicas, self._store_ids = rng.choice([1, 2]), itertools.count(1)
         self.ledger = self.empty_ledger()
         self._snapshot, self._journal = self.ledger.snapshot().finish(), []
@@ -79,7 +84,8 @@ class Service:
         return [store.id for store in self.ledger.state.blobs.stores.values() if store.up == up]
 
     def join(self, store):
-        self.run(self.ledger.store_joined, store_status(store, self.capacity), set(self.shelves.stores[store]))
+        status = replace(store_status(store, self.capacity), spills=self.has_disks)
+        self.run(self.ledger.store_joined, status, set(self.shelves.stores[store]))
 
     def replace_stores(self):
         while len(self.stores()) < 2:

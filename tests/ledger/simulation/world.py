@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from contextlib import nullcontext
 
+from headrace.errors import Unavailable
 from headrace.ledger import Caller
 from headrace.ledger.table import facts
 from headrace.protocol import commands as do
@@ -62,6 +63,7 @@ class World:
             self.happened["work between commands"] += 1
             service.run(self.ledger.work)
         service.advance_saves()
+        service.carry_out(self.ledger.settle())  # a save may have finished some work
         self._check()
 
     def _check(self):
@@ -71,6 +73,7 @@ class World:
         ledger.validate()
         for store, status in ledger.state.blobs.stores.items():
             assert self.shelves.live_bytes(store) == status.stored_bytes, "bytes leaked, or were freed too soon"
+            assert ledger.busy or not ledger.has_history or status.kept_bytes <= ledger.settings.history_bytes
         waiting.check_blocked_puts(service, self._reservations)
         if not ledger.busy:
             waiting.ask_a_copy(service)
@@ -122,6 +125,8 @@ class World:
         for fact in effects.facts:
             self.happened[type(fact).__name__] += 1
             self.auditor.decided(fact)
+            if isinstance(fact, facts.Rewound) and fact.tasks:
+                self.auditor.undo(fact, self._rows_after(fact, effects.facts))
             if isinstance(fact, facts.Answered) and fact.outcome is not None:
                 self._took_effect(
                     self._calls[Caller(fact.session, fact.slot, fact.call)], fact.outcome, replies, admitted
@@ -140,7 +145,17 @@ class World:
             if not isinstance(reply, Failed) and not (isinstance(command, do.Update) and rows_went):
                 self.auditor.replied(command, reply)
             self._hear(call, command, reply)
+        tasks = [(name, task) for name, each in self.ledger.state.partitions.items() for task in each.tasks.values()]
+        self.auditor.replaying = {(name, task.name) for name, task in tasks if task.replay}
         self._put_order.check(self.ledger, admitted, self.service.now, self._on_timer)
+
+    def _rows_after(self, rewound, recorded):
+        """The rows that each partition had right after a rewind."""
+        rows = {name: set(partition.rows) for name, partition in self.ledger.state.partitions.items()}
+        for fact in recorded[recorded.index(rewound) :]:
+            if isinstance(fact, facts.Removed):
+                rows[fact.partition].update(fact.rows)
+        return rows
 
     def _took_effect(self, call, outcome, replies, admitted):
         command, unconfirmed = call.command, self.auditor.unconfirmed
@@ -267,9 +282,12 @@ class World:
             self._network += [worker.call] if worker.call else []
 
     def save(self):
-        if all(blob.homes for blob in self.ledger.state.blobs.by_id.values()):
+        if all(blob.homes or blob.kept == blob.live for blob in self.ledger.state.blobs.by_id.values()):
             saving, model = self.ledger.checkpoint(), self.auditor.save()
-            saving.finish()
+            try:
+                saving.finish()
+            except Unavailable:  # a row that has just gone is still pinned
+                return
             packs = [self.shelves.bytes_of(spans, saving.packs.homes) for spans in saving.packs.packs]
 
             def keep(snapshot):
@@ -307,6 +325,10 @@ class World:
             for task in TASKS:
                 assert not partition.unfinished(partition.task(task)), f"`{task}` can never finish `{name}`"
             self._call_now(do.Clear(partition=name))
+        for mark in list(self.ledger.state.past.marks):
+            self._call_now(do.Unmark(name=mark))
+        while self.ledger.has_history:
+            self.service.run(self.ledger.shorten_history)
         self._check()
         assert not any(self.shelves.stores.values()), "bytes outlived their rows"
 
@@ -332,6 +354,7 @@ _FAULTS = {
     World.restart: 0.015,
     World.save: 0.006,
     World.load: 0.003,
+    lambda world: world.service.run(world.ledger.shorten_history): 0.003,
     lambda world: world.service.compact_journal(): 0.015,
     lambda world: world.service.store_goes_down(): 0.005,
     lambda world: world.service.store_comes_back(): 0.03,
