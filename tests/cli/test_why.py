@@ -6,6 +6,7 @@ import pytest
 
 import headrace
 from headrace.client.naming import worker_name
+from tests.faults.support import rows
 from tests.support import eventually
 
 
@@ -73,9 +74,9 @@ def test_a_closed_gate_is_named_downstream_too(explained, client, name):
 
 def test_a_full_store(explained, serve, background):
     with headrace.connect(serve(capacity_bytes=2**20).address) as client:
-        train, large = client.partition("train", tasks=["update"]), {"x": np.zeros((7, 100_000), np.uint8)}
-        train.put(large)
-        background(train.put, large)
+        train = client.partition("train", tasks=["update"])
+        train.put(rows(range(7), 100_000))
+        background(train.put, rows(range(7, 14), 100_000))
         eventually(lambda: client.status().waiting_puts)
         text = explained(train, "update", "x", 8)
     assert re.search(r"a put of 7 rows to `train` waits because the store at \S+ is full, with .* of 1.0 MiB", text)
