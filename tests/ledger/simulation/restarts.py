@@ -34,7 +34,8 @@ def _essence(ledger):
         found["log"], found["history"] = past.log, [row for entry in past.history for row in entry.rows]
         for name, archive in ledger.state.past.archives.items():
             ids = list(archive.rows)
-            found[f"archive of `{name}`"] = archive.fates.values(ids), archive.tags.read(ids), archive.keys.read(ids)
+            columns = archive.fates.values(ids), archive.tags.read(ids), archive.keys.read(ids)
+            found |= {f"row {row}, which has left `{name}`": rest for row, *rest in zip(ids, *columns)}
     for saved in snapshot.partitions:
         table = ledger.state.partitions[saved.name]
         ids = list(table.rows)
