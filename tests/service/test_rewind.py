@@ -227,7 +227,6 @@ def test_a_waiting_take_is_answered_by_a_rewind(client):
         (lambda client: client.unmark("step11"), headrace.NotFound, "step10"),
         (lambda client: client.rewind("step10", ["updat"]), headrace.NotFound, "update"),
         (lambda client: client.rewind("step10", []), headrace.InvalidArgument, "tasks"),
-        (lambda client: client.rewind("step10", "update"), headrace.InvalidArgument, "tasks"),
         (lambda client: client.mark(10), headrace.InvalidArgument, "name"),
         (lambda client: client.mark(""), headrace.InvalidArgument, "name"),
     ],

@@ -42,6 +42,7 @@ def addition(partition: Partition, new: NewRows, write: Write | None) -> facts.A
 
 
 def add(partition: Partition, fact: facts.Added) -> None:
+    fact.when = partition.context.now
     partition.context.record(fact)
     partition.enforce(fact.rows)
 

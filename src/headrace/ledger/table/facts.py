@@ -42,6 +42,7 @@ class Added(PartitionFact, tag="add"):
     emitter: str | None = None
     finished_by: list[str] = []
     group: int | None = None  # an existing group that all the rows join
+    when: float = 0.0  # for rows that are dropped as they come
 
     @property
     def rows(self) -> range:

@@ -172,7 +172,7 @@ class Table(RowColumns):
             listener.rows_added(rows, fact.emitter)
         self.changed(new, None)
         for reason, doomed in late.items():
-            self.remove(facts.Removed(self.name, doomed, reason, when=context.now))
+            self.remove(facts.Removed(self.name, doomed, reason, when=fact.when))
 
     def write(self, fact: facts.Written) -> None:
         rows = fact.rows if type(fact.rows) is range else [row for row in fact.rows if row >= 0]
