@@ -6,7 +6,7 @@ Time is the CPU time of the service's process, except where a table says "wait".
 import argparse
 import resource
 
-from benchmarks.ledger import crowd, job, pauses, rows, throughput
+from benchmarks.ledger import crowd, job, marks, pauses, rows, throughput
 
 WORKLOADS = {
     "crowd": crowd.report,
@@ -15,6 +15,7 @@ WORKLOADS = {
     "throughput": throughput.report,
     "filter": rows.report_filter,
     "job": job.report,
+    "marks": marks.report,
 }
 
 
@@ -35,6 +36,7 @@ def parse_arguments():
     add("--worker-rows", type=int, default=8, choices=[1, 2, 4, 8], help="job: rows in a rollout or reward call")
     add("--staleness", type=int, default=2, help="job: the gate's max_staleness; a lower one blocks more workers")
     add("--job-seconds", type=float, default=20, help="job: how long to time each size")
+    add("--marked-rows", type=int, nargs="+", default=[10_000, 1_000_000], help="marks: rows in the partition")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
