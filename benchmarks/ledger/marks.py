@@ -43,7 +43,12 @@ def measure(client, count, folder):
 
 
 def report(args):
-    print_head("Marks, with `state_dir`, in ms", "Rows", f"Slowest of {STEPS} marks", "Save", "Rewind a task", "Rewind all")
+    print_head(
+        "Marks, with `state_dir`, in ms", "Rows", f"Slowest of {STEPS} marks", "Save", "Rewind a task", "Rewind all"
+    )
     for count in args.marked_rows:
-        with TemporaryDirectory() as folder, serving(host_timeout=HOST_TIMEOUT, state_dir=f"{folder}/state") as (_, client):
+        with (
+            TemporaryDirectory() as folder,
+            serving(host_timeout=HOST_TIMEOUT, state_dir=f"{folder}/state") as (_, client),
+        ):
             print_row(f"{count:,}", *(f"{each:,.1f}" for each in measure(client, count, Path(folder))))

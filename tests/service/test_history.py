@@ -9,9 +9,9 @@ from tests.support import eventually
 ROW_BYTES = 1 << 17
 
 
-@pytest.fixture
-def client(serve, tmp_path):
-    with headrace.connect(serve(spill_dir=tmp_path, history_bytes=10 * ROW_BYTES).address) as client:
+@pytest.fixture(params=["spill_dir", "state_dir"])
+def client(serve, tmp_path, request):
+    with headrace.connect(serve(**{request.param: tmp_path}, history_bytes=10 * ROW_BYTES).address) as client:
         yield client
 
 

@@ -199,7 +199,9 @@ def test_several_uses_are_counted_from_the_mark(client, tasks):
     client.mark("m")
     seen = [batch["n"] for batch in partition.stream("update", ["n"], 2)]
     client.rewind("m", tasks)
-    assert [batch["n"] for batch in partition.stream("update", ["n"], 2, timeout=20)] == seen == [[2, 3], [0, 1], [2, 3]]
+    assert (
+        [batch["n"] for batch in partition.stream("update", ["n"], 2, timeout=20)] == seen == [[2, 3], [0, 1], [2, 3]]
+    )
 
 
 def test_a_waiting_take_is_answered_by_a_rewind(client):

@@ -42,7 +42,9 @@ class Row:
 
     def note(self, task, kind, name):
         """Call before a cell is written or closed, or a tag set."""
-        before = self.tags.get(name) if kind == "tag" else (self.cells.get(name), self.stamps.get(name), name in self.open)
+        before = (
+            self.tags.get(name) if kind == "tag" else (self.cells.get(name), self.stamps.get(name), name in self.open)
+        )
         self.changes.append(Change(next(_clock), task, kind, name, before))
 
     def undo(self, tasks, since):

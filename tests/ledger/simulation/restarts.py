@@ -41,7 +41,9 @@ def _essence(ledger):
         ids = list(table.rows)
         own = {name: value for name, value in asdict(saved).items() if name not in _CUT_INTO_RUNS}
         own["tasks"] = {
-            each.name: each for each in saved.tasks if each.handed or each.done or each.series or each.filter_ended or each.replay
+            each.name: each
+            for each in saved.tasks
+            if each.handed or each.done or each.series or each.filter_ended or each.replay
         }
         own["policies"] = [(policy.name, policy.state, dict(policy.by_id)) for policy in saved.policies]
         own["deadlines"], own["replaced"] = dict(saved.deadlines), set(saved.replaced)

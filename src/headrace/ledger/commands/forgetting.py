@@ -42,6 +42,6 @@ def _excess(state: State, max_tag_bytes: float) -> int:
         return rows
     found = max(0, rows - MAX_ROWS)
     for store in state.blobs.stores.values():
-        if (over := store.kept_bytes - (past.history_bytes if store.spills else 0)) > 0:
+        if (over := store.kept_bytes - (past.history_bytes if store.has_disk else 0)) > 0:
             found = max(found, 1, over * rows // store.kept_bytes // 2)  # half, in case the oldest are the largest
     return found

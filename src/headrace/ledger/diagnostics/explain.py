@@ -49,7 +49,9 @@ def _put(state: State, command: ReserveSpace, obstacle: str) -> str:
     text = f"a put of {many(command.rows, 'row')} to `{command.partition}` waits because {obstacle}"
     if "full" not in obstacle:
         return text
-    kept = sum(store.kept_bytes for store in map(state.blobs.stores.get, command.stores) if store and not store.spills)
+    kept = sum(
+        store.kept_bytes for store in map(state.blobs.stores.get, command.stores) if store and not store.has_disk
+    )
     if kept and state.past.marks:
         oldest, amount = next(iter(state.past.marks)), format_bytes(kept)
         return f"{text}; the mark `{oldest}` keeps {amount} of rows that have gone, until you unmark or move it"
