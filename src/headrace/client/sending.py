@@ -52,7 +52,7 @@ def encode(columns: Any, any_dtype: bool = False) -> Values | None:
     if encoded is None or not encoded.columns:
         return None
     parts, end = [], 0
-    buffers: list[tuple[int, int]] = []
+    buffers: list[int] = []
     for column, own in zip(encoded.columns, encoded.parts):
         size = len(own[0]) if len(own) == 1 else sum(map(len, own))
         # Aligned for a zero-copy read, where that is worth the padding.
@@ -61,24 +61,31 @@ def encode(columns: Any, any_dtype: bool = False) -> Values | None:
             end += gap
         column.start = end
         if size >= SHARED_FROM_BYTES:
-            buffers += [(end, size)] if encoded.count == len(own) == 1 else _buffers(column, own, encoded.count)
+            buffers += (end, size) if encoded.count == len(own) == 1 else _buffers(column, own, encoded.count)
         parts += own
         end += size
     # A store spends about a microsecond on each, which must stay small beside the copy.
-    if len(buffers) > (most := 64 + end // (64 * KIB)):
-        buffers = sorted(sorted(buffers, key=itemgetter(1), reverse=True)[:most])
-    return Values(encoded.count, Write(encoded.columns, end, buffers=list(chain.from_iterable(buffers))), parts)
+    if len(buffers) // 2 > (most := 64 + end // (64 * KIB)):
+        buffers = list(chain.from_iterable(sorted(sorted(pairs(buffers), key=itemgetter(1), reverse=True)[:most])))
+    return Values(encoded.count, Write(encoded.columns, end, buffers=buffers), parts)
 
 
-def _buffers(column: Column, parts: list[memoryview], count: int) -> list[tuple[int, int]]:
+def _buffers(column: Column, parts: list[memoryview], count: int) -> list[int]:
     """The offset and size of each large value: a cell, or a tensor or array inside one."""
     if len(parts) > 1 and column.form.kind not in (TENSOR, ARRAY):
         sizes = list(map(len, parts))
+    elif isinstance(column.sizes, list):
+        sizes = column.sizes
+    elif (size := column.sizes) >= SHARED_FROM_BYTES:
+        found = [size] * (2 * count)
+        found[::2] = range(column.start, column.start + count * size, size)
+        return found
     else:
-        sizes = [column.sizes] * count if isinstance(column.sizes, int) else column.sizes
+        return []
     if max(sizes) < SHARED_FROM_BYTES:
         return []
-    return [each for each in zip(accumulate(sizes, initial=column.start), sizes) if each[1] >= SHARED_FROM_BYTES]
+    spans = zip(accumulate(sizes, initial=column.start), sizes)
+    return [number for span in spans if span[1] >= SHARED_FROM_BYTES for number in span]
 
 
 def new_blob() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -151,6 +152,21 @@ class Store:
             place, count = _in_memory(blob, offset + len(data))
             data += self.arena.view[place : place + min(count, size - len(data))]
         return data
+
+    def starts(self, blob: Blob, spans: Iterable[tuple[int, int]], count: int) -> list[tuple[int, int, bytes]]:
+        """Each (offset, size) span, with its first `count` bytes, if it has those in memory. They must be in order."""
+        found, view, shift, end = [], self.arena.view, 0, 0
+        for offset, size in spans:
+            if size < count:
+                continue
+            if offset + count <= end:  # in the same piece as the one before
+                found.append((offset, size, view[offset + shift : offset + shift + count].tobytes()))
+                continue
+            with suppress(Missing):
+                place, length = _in_memory(blob, offset)
+                shift, end = place - offset, offset + length
+                found.append((offset, size, self.copy(blob, offset, count)))
+        return found
 
     def equal(self, blob: Blob, offset: int, other: Blob, other_offset: int, size: int) -> bool:
         while size:

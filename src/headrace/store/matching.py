@@ -35,22 +35,37 @@ class Matcher:
         self._runs: dict[int, tuple[Blob, int, int]] = {}  # the offset and size of the new part of each buffer
         self._keys: dict[int, list[int]] = {}  # by blob
 
+    def sift(self, blob: Blob, buffers: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Remembers the (offset, size) buffers that begin with a new block, and returns those that need a `match`.
+
+        Distinct data goes no further, and one put may have thousands of buffers, so this takes many at a time.
+        """
+        runs, keys, known = self._runs, self._keys.setdefault(blob.id, []), []
+        for offset, size, block in self._store.starts(blob, buffers, BLOCK):
+            if size < MASK_BYTES and block.endswith(block[:-8]):
+                continue
+            if (key := hash(block)) in runs:
+                known.append((offset, size))
+            else:
+                runs[key] = blob, offset, size
+                keys.append(key)
+        return known
+
     def match(self, blob: Blob, offset: int, size: int) -> Generator[None, None, list[Link]]:
         """Returns where the buffer's start lies already, and remembers the rest. Raises if that has been trimmed."""
         links: list[Link] = []
-        end, after = offset + size, (0, 0)
+        end = offset + size
         while end - offset >= BLOCK:
             block = self._store.copy(blob, offset, BLOCK)
-            if not links and size < MASK_BYTES and block.endswith(block[:-8]):
-                break
-            run = self._runs.get(key := hash((after, block)))
+            key = hash((links[-1].source, links[-1].at + links[-1].size, block) if links else block)
+            run = self._runs.get(key)
             if run is None or not (same := (yield from self._compare(blob, offset, *run, end - offset))):
                 if not blob.freed:
                     self._runs[key] = blob, offset, end - offset
                     self._keys.setdefault(blob.id, []).append(key)
                 break
             links.append(Link(offset, same, run[0].id, run[1]))
-            offset, after = offset + same, (run[0].id, run[1] + same)
+            offset += same
         return links
 
     def forget(self, blob: int) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
@@ -23,6 +24,7 @@ from headrace.store.matching import Link, Matcher
 
 # Less than both of these is not worth the pieces that every read would then have to collect.
 WORTHWHILE_BYTES, WORTHWHILE_SHARE = 64 * KIB, 1 / 4
+SIFTED_AT_ONCE = 32  # buffers, at about a microsecond each
 _LOST = 0  # the source of a link whose bytes a restart did not find
 _decode_notes = msgspec.msgpack.Decoder(tuple[list[int], list[Link]]).decode
 
@@ -31,7 +33,7 @@ class Sharing:
     def __init__(self, store: Store) -> None:
         self._store, self._matcher = store, Matcher(store)
         self.saved = 0  # linked bytes, less those that only links keep
-        self._buffers: dict[int, list[int]] = {}  # each blob's (offset, size) pairs that may be shared
+        self._buffers: dict[int, list[int]] = {}  # each blob's (offset, size) pairs, as its writer gave them
         self._links: dict[int, list[Link]] = {}  # in order
         self._lent: dict[int, Holds] = {}
         self._freed: set[int] = set()  # blobs that only links keep
@@ -51,13 +53,16 @@ class Sharing:
         """Long work, in slices. The blob must be complete. `buffers` are (offset, size) pairs, each within one cell."""
         if blob.id in self._buffers or self.is_gone(blob):
             return
-        self._buffers[blob.id] = buffers = _in_order(buffers, blob.size)
-        for offset, size in pairs(buffers):
-            with suppress(Missing):  # its row, or a source's, went meanwhile
-                links = yield from self._matcher.match(blob, offset, size)
-                same = links[-1].offset + links[-1].size - offset if links else 0
-                if same >= WORTHWHILE_BYTES or same >= WORTHWHILE_SHARE * size:
-                    self._link(blob, links, same)
+        self._buffers[blob.id] = buffers
+        remaining = _in_order(buffers, blob.size)
+        while not self.is_gone(blob) and (some := list(islice(remaining, SIFTED_AT_ONCE))):
+            for offset, size in self._matcher.sift(blob, some):
+                with suppress(Missing):  # its row, or a source's, went meanwhile
+                    links = yield from self._matcher.match(blob, offset, size)
+                    same = links[-1].offset + links[-1].size - offset if links else 0
+                    if same >= WORTHWHILE_BYTES or same >= WORTHWHILE_SHARE * size:
+                        self._link(blob, links, same)
+                yield
             yield
 
     def is_gone(self, blob: Blob) -> bool:
@@ -186,12 +191,10 @@ class Sharing:
                     self._borrow(link)
 
 
-def _in_order(buffers: list[int], limit: int) -> list[int]:
+def _in_order(buffers: list[int], limit: int) -> Iterator[tuple[int, int]]:
     """They come from a client, and are only hints. So those that overlap, or lie outside the blob, are left out."""
-    sound: list[int] = []
     end = 0
     for offset, size in pairs(buffers):
         if end <= offset < offset + size <= limit:
-            sound += (offset, size)
+            yield offset, size
             end = offset + size
-    return sound
