@@ -97,7 +97,7 @@ def _request(
         reply = yield from session.exchange(channel, ticket, command, numpy=reading.options.numpy)
         plan = reply.plan if isinstance(reply, Granted) else reply
         if isinstance(plan, Plan) and plan.delivery is not None:
-            sizes = [sum(field.sizes) for field in plan.fields]
+            sizes = (sum(field.sizes) for field in plan.fields)  # a zero-copy read has no use for them
             buffers = yield from accept(session, link, channel, plan.delivery, sizes, _form(plan, reading))
     except BaseException:
         channel.close()

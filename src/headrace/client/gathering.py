@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain
@@ -22,11 +22,12 @@ from headrace.protocol import repeats, storage
 from headrace.protocol.framing import pairs, triples
 from headrace.protocol.replies import Delivery, Gone
 from headrace.protocol.windows import Window
-from headrace.settings import KIB
+from headrace.settings import KIB, MIB
 from headrace.store.mapping import Mapping
 from headrace.store.strided import copy_window
 
 ZERO_COPY_BYTES = 64 * KIB  # a smaller field is copied sooner than mapped
+MAX_GAP_BYTES = 2 * MIB  # between fields in one mapping. A gap takes only addresses
 
 Windows = Sequence[Sequence[Window] | None]  # for each field, the parts that are wanted; None for all of it
 
@@ -165,15 +166,16 @@ def _ask(session: Session, ticket: Ticket, channel: Channel, read: storage.Read)
 
 
 def accept(
-    session: Session, link: Link, channel: Channel, delivery: Delivery, sizes: list[int], form: ResultForm
+    session: Session, link: Link, channel: Channel, delivery: Delivery, sizes: Iterable[int], form: ResultForm
 ) -> Operation[list[Any]]:
     """Takes a delivery into new buffers of these sizes."""
+    if form.zero_copy and delivery.extents is not None:
+        return (yield from _map(session, link, channel, delivery))
+    sizes = list(sizes)
     if delivery.extents is None:
         landing = cloning.Landing(sizes, form.objects, delivery.repeats)
         yield from _receive(channel, delivery, landing.views(), landing.cloned)
         return landing.results()
-    if form.zero_copy:
-        return (yield from _map(session, link, channel, delivery))
     results = yield Offload(partial(_copy_out, channel.arena.mapping.view, delivery.extents, sizes, form.objects))
     _unpin(channel, delivery)
     return results  # type: ignore[no-any-return]
@@ -212,24 +214,34 @@ def _unpin(channel: Channel, delivery: Delivery) -> None:
 
 def _map(session: Session, link: Link, channel: Channel, delivery: Delivery) -> Operation[list[Buffer]]:
     """Copy-on-write views of the store's own pages. A field that is small, scattered or misaligned is copied."""
-    buffers, mappings = list[Buffer](), dict[int, Mapping]()
-    targets, sources = list[memoryview](), list[memoryview]()
-    for number, extents in enumerate(delivery.extents or ()):
-        if len(extents) == 2 and extents[1] >= ZERO_COPY_BYTES and extents[0] % 64 == 0:
-            mappings[number] = Mapping(channel.arena.fd, extents[0], extents[1], private=True)
-            buffers.append(np.frombuffer(mappings[number].view, np.uint8))
-        else:
-            buffers += memory.allocate([sum(extents[1::2])])
-            targets.append(buffers[-1].data)
-            sources += copying.views(channel.arena.mapping.view, extents)
-    if sum(map(len, targets)) > memory.OFFLOAD_BYTES:
-        yield Offload(partial(copying.copy, targets, sources))
+    fields = dict(enumerate(delivery.extents or ()))
+    mapped = {at: own for at, own in fields.items() if len(own) == 2 and own[1] >= ZERO_COPY_BYTES and own[0] % 64 == 0}
+    buffers = dict[int, Buffer]()
+    if copied := [at for at in fields if at not in mapped]:
+        sizes = [sum(fields[at][1::2]) for at in copied]
+        copy = partial(_copy_out, channel.arena.mapping.view, [fields[at] for at in copied], sizes, ())
+        buffers.update(zip(copied, (yield Offload(copy)) if sum(sizes) > memory.OFFLOAD_BYTES else copy()))
+    mappings = []
+    for run in _neighbours(mapped):
+        first, end = mapped[run[0]][0], sum(mapped[run[-1]])
+        mappings.append(Mapping(channel.arena.fd, first, end - first, private=True))
+        for at in run:
+            place, size = mapped[at]
+            buffers[at] = np.frombuffer(mappings[-1].view, np.uint8, size, place - first)
+    if mappings:
+        pin = yield from pins.adopt(session, link, channel, delivery.pin, list(mapped))
+        for mapping in mappings:
+            mapping.memory.pin = pin  # type: ignore[attr-defined]
     else:
-        copying.copy(targets, sources)
-    if not mappings:
         _unpin(channel, delivery)
-        return buffers
-    pin = yield from pins.adopt(session, link, channel, delivery.pin, list(mappings))
-    for mapping in mappings.values():
-        mapping.memory.pin = pin  # type: ignore[attr-defined]
-    return buffers
+    return [buffers[at] for at in fields]
+
+
+def _neighbours(extents: dict[int, list[int]]) -> list[list[int]]:
+    """Runs of fields that can share a mapping. Two that have bytes in common cannot, as a change would show in both."""
+    runs: list[list[int]] = []
+    for at in sorted(extents, key=extents.__getitem__):
+        if not runs or not 0 <= extents[at][0] - sum(extents[runs[-1][-1]]) <= MAX_GAP_BYTES:
+            runs.append([])
+        runs[-1].append(at)
+    return runs
