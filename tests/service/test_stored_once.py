@@ -93,6 +93,34 @@ def test_it_crosses_the_network_once_and_each_row_is_the_readers_own(start, tmp_
     assert all(np.array_equal(each, IMAGE) for each in others) and has_images(client, 8)
 
 
+def test_a_put_of_many_values_is_shared_without_a_call_that_waits_for_it(start):
+    service, client = start()
+    values = np.random.default_rng(0).integers(256, size=(40, 64 * KIB), dtype=np.uint8)
+    ids = client.partition("train").put({"x": (batch := np.tile(values, (8, 1)))})
+    with headrace.connect(service.address, transport="tcp") as reader:
+        train = reader.partition("train")
+        eventually(lambda: over_tcp(lambda: train.get(ids, numpy=True))[1] < 1.01 * values.nbytes)
+        assert np.array_equal(train.get(ids, numpy=True)["x"], batch)
+
+
+def test_zero_copy_fields_that_share_bytes_change_apart(start):
+    _, client = start()
+    train, rng = client.partition("train"), np.random.default_rng(0)
+    first, second = rng.random((2, 1, 40_000))
+    columns = {"a": first, "small": np.ones((1, 3)), "b": second, "same": first, "start": first[:, : 16 * KIB]}
+    ids = train.put(columns)
+    assert client.status().stores[0].saved_bytes == first.nbytes + 128 * KIB
+    for changed in columns:
+        got = train.get(ids, list(reversed(columns)), numpy=True, zero_copy=True)
+        got[changed][:] = -1
+        assert {name for name in columns if not np.array_equal(got[name], columns[name])} == {changed}
+    kept = got["b"]
+    del got
+    train.delete(ids)
+    train.delete(train.put({"other": rng.random((1, 200_000))}))
+    assert np.array_equal(kept, second)
+
+
 @pytest.mark.parametrize("turn_tokens", [500, 5000])
 @pytest.mark.parametrize("batched", [False, True])
 def test_turns_that_repeat_their_history(start, turn_tokens, batched):

@@ -159,6 +159,22 @@ def test_unsound_buffers_change_no_bytes(buffers):
     assert b"".join(store.views(extents)) == bytes(range(256)) * 32
 
 
+def test_values_of_a_scattered_blob_are_found_around_those_that_have_gone():
+    store, size = Store(4 * MIB, 4 * MIB), 8 * KIB + 64
+    sharing, data = Sharing(store), random.Random(0).randbytes(100 * size)
+    store.create(9, 2 * MIB)
+    store.trim(9, [number for at in range(0, 2 * MIB, 128 * KIB) for number in (at, 8 * size + 512)])
+    for blob in (1, 2):  # the holes end within the first block of a value
+        rest = data
+        for view in store.views(store.create(blob, len(data))[0]):
+            view[:], rest = rest[: len(view)], rest[len(view) :]
+        sharing.trim(blob, [10 * blob * size, size])
+        list(sharing.share(store.blobs[blob], [number for at in range(0, len(data), size) for number in (at, size)]))
+    assert len(store.blobs[1].pieces) > 10 and sharing.saved == 98 * size
+    [extents], _ = store.resolve([sharing.translate([2, 21 * size, 79 * size])])
+    assert b"".join(store.views(extents)) == data[21 * size :]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_byte_is_freed_once_when_it_is_released_and_nobody_holds_it(seed):
     rng, holds, held, released, freed = random.Random(seed), Holds(), [], set(), []

@@ -12,6 +12,8 @@ from headrace.store.blobs import Blob
 from headrace.store.sharing import Sharing
 
 TURN_SECONDS = 0.00005  # small beside a call, so that a writer hardly waits for the work on its last put
+# A put of many values means milliseconds of work. Its readers come at once, and would vie with that for a core.
+MANY_BUFFERS, PAUSE_SECONDS = 256, 0.005
 
 
 class Sharer:
@@ -23,7 +25,7 @@ class Sharer:
     def add(self, blob: Blob, buffers: list[int]) -> None:
         if buffers and blob.id not in self.backlog:
             self.backlog[blob.id] = self._sharing.share(blob, buffers)
-            self._schedule()
+            self._schedule(PAUSE_SECONDS if len(buffers) // 2 >= MANY_BUFFERS else 0)
 
     def finish_now(self, blobs: Iterable[int]) -> None:
         for _ in self._slices(blobs):
@@ -44,10 +46,10 @@ class Sharer:
             del self.backlog[blob]
             self._on_progress()
 
-    def _schedule(self) -> None:
+    def _schedule(self, pause: float = 0) -> None:
         if self.backlog and not self._scheduled:
-            self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._turn)
+            self._scheduled, loop = True, asyncio.get_running_loop()
+            loop.call_later(pause, self._turn) if pause else loop.call_soon(self._turn)
 
     def _turn(self) -> None:
         self._scheduled, end = False, time.monotonic() + TURN_SECONDS
