@@ -4,6 +4,7 @@ import pytest
 
 from headrace.ledger.commands import sessions
 from headrace.ledger.policies import staleness
+from headrace.ledger.recovery import undoing
 from headrace.ledger.state import State, state
 from headrace.ledger.table import facts, progress
 from headrace.ledger.table.blobs import Blobs
@@ -73,6 +74,7 @@ PLANTED = {
     "a dead worker that keeps its lease": (sessions, "give_back", nothing),
     "rows that stay finished for a caller who never had them": (sessions, "_undo_finish", nothing),
     "a shared cell that is freed early": (Field, "_unshare", free_shared_cell),
+    "a rewind that leaves a task's writes": (undoing, "_undo_cells", nothing),
     "bytes that are never freed": (Blobs, "discard", nothing),
     "a change that misses the journal": (State, "record", journal_no_tags),
 }

@@ -186,8 +186,11 @@ def test_rows_that_a_rewound_task_emitted_go_and_their_parent_is_due_again(clien
     partition.seal()
     client.mark("m")
     partition.take("agent", ["n"], 1).commit(emit=Rows({"turn": ["a", "b"]}))
+    partition.take("update", ["turn"]).commit({"loss": [1, 2]})
     client.rewind("m", ["agent", "update"])
     partition.take("agent", ["n"], 1, timeout=20).commit(emit=Rows({"turn": ["c"]}))
+    assert [batch["turn"] for batch in partition.stream("update", ["turn"], timeout=20)] == [["c"]]
+    client.rewind("m", ["update"])
     assert [batch["turn"] for batch in partition.stream("update", ["turn"], timeout=20)] == [["c"]]
 
 

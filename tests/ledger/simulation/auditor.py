@@ -38,6 +38,7 @@ class Row:
     open: set = field(default_factory=set)
     finishes: Counter = field(default_factory=Counter)
     emitter: str | None = None
+    voided: bool = False
     changes: list = field(default_factory=list)  # oldest first
 
     def note(self, task, kind, name):
@@ -114,7 +115,8 @@ class Auditor:
         marked, before = pickle.loads(model)[0], {i for rows in self.present.values() for i in rows}
         for i, row in self.rows.items():
             is_here = i in present.get(row.partition, ())
-            if row.emitter in fact.tasks and i not in marked:
+            row.voided |= row.emitter in fact.tasks and i not in marked
+            if row.voided:
                 assert not is_here, f"row {i} is still there, though the task that emitted it was rewound"
                 continue
             finishes = marked[i].finishes if i in marked else Counter()

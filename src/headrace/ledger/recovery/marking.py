@@ -59,10 +59,8 @@ def apply(state: State, fact: facts.Marked | facts.Rewound) -> None:
         return _rewind(state, fact, loading.decode(state.past.marks[fact.name].image()))
     if fact.name in state.past.marks:
         state.unmark(fact.name)
-    saving, tasks = (
-        Saving(state, 0, "image"),
-        [(p, task) for p in state.partitions.values() for task in p.tasks.values()],
-    )
+    saving = Saving(state, 0, "image")
+    tasks = [(each, each.tasks[name]) for each in state.partitions.values() for name in sorted(each.tasks)]
     in_flight = [batch for partition, task in tasks for batch in _in_flight(partition, task) if batch.rows]
     return state.past.add_mark(fact.name, Mark(saving.pieces, in_flight, encoding=iter(saving)))
 

@@ -13,7 +13,7 @@ from headrace.ledger.recovery.counting import recount
 from headrace.ledger.recovery.reading import Reader
 from headrace.ledger.state import Partition, State
 from headrace.ledger.table import facts, progress, reviving
-from headrace.ledger.table.entries import CellsChanged, Departed, Entry, Had, Progressed, Retagged, TaskEntry
+from headrace.ledger.table.entries import CellsChanged, Departed, Entry, Had, Progressed, Retagged, TaskEntry, Voided
 from headrace.ledger.table.fields import Field
 from headrace.ledger.table.records import BatchSeries, Task
 from headrace.ledger.table.rows import Rows, RowSet, compact, in_order
@@ -27,17 +27,18 @@ class Undo:
         self._state, self._name, self._tasks, self._mark = state, mark, tasks, state.past.marks[mark]
         self._entries = state.past.since(mark)
         self._touched = defaultdict[tuple[str, str], RowSet](RowSet)  # by partition and task
-        self._emitted, departed, needed = _ByName(RowSet), _ByName(RowSet), _ByName(RowSet)
+        self._emitted, voided, departed, needed = (_ByName(RowSet) for _ in range(4))
         pending = [batch for _, task in self._rewound() for batch in task.replay]
         for entry in [*self._mark.in_flight, *self._entries, *pending]:
-            if isinstance(entry, Departed):
-                departed[entry.partition].update(entry.rows)
+            if isinstance(entry, (Departed, Voided)):
+                (voided if isinstance(entry, Voided) else departed)[entry.partition].update(entry.rows)
             elif isinstance(entry, (Had, Progressed, CellsChanged)) and entry.task is not None and self._is_own(entry):
                 is_emit = isinstance(entry, Progressed) and entry.how == "emitted"
                 (self._emitted if is_emit else needed)[entry.partition].update(entry.rows)
                 self._touched[entry.partition, entry.task].update(() if is_emit else entry.rows)
         self._revived = {
-            name: reviving.with_dropped_neighbours(state.past.archives[name], needed[name], rows) - self._emitted[name]
+            name: reviving.with_dropped_neighbours(state.past.archives[name], needed[name], rows)
+            - (self._emitted[name] | voided[name])
             for name, rows in departed.items()
         }
 
@@ -71,6 +72,7 @@ class Undo:
         state.past.log.extend(reversed(list(self._undo_writes(entries))))
         recount(state)
         for name, rows in self._emitted.items():
+            state.past.log.extend([Voided(name, in_order(rows))] if rows else [])
             if name in state.partitions and (rows := rows & state.partitions[name].rows):
                 state.apply(facts.Removed(name, in_order(rows), when=when, how="rewound"))
         self._undo_progress(image, entries)

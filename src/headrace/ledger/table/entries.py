@@ -27,6 +27,10 @@ class Departed(Entry, tag="departed"):
     """The rows are in the partition's archive."""
 
 
+class Voided(Entry, tag="voided"):
+    """The task that emitted the rows was rewound, so no later rewind brings them back."""
+
+
 class TaskEntry(Entry):
     task: str | None  # None: a call that held no lease
 
@@ -66,4 +70,4 @@ class CellsChanged(TaskEntry, tag="cells"):
     before: Any = None  # a `CellMap` of the cells that were overwritten; where it is stored, its number
 
 
-AnyEntry = MarkMade | Departed | Had | Progressed | Retagged | CellsChanged
+AnyEntry = MarkMade | Departed | Voided | Had | Progressed | Retagged | CellsChanged
