@@ -8,7 +8,7 @@ VERL := .envs/verl
 TRL := .envs/trl
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-step bench-calls bench-more bench-durable bench-ledger bench-verl
+.PHONY: test test-slow demo demo-verl demo-trl lint bench bench-step bench-history bench-calls bench-more bench-durable bench-ledger bench-verl
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
@@ -30,6 +30,9 @@ bench: bench-step bench-calls
 
 bench-step: $(STAMP) $(PEER)/.installed
 	$(BIN)/python -m benchmarks.step --peer $(PEER)/bin/python $(ARGS)
+
+bench-history: $(STAMP)
+	$(BIN)/python -m benchmarks.step --history 512 $(ARGS)
 
 bench-calls: $(STAMP) $(PEER)/.installed
 	$(BIN)/python -m benchmarks.compare --peer $(PEER)/bin/python $(ARGS)

@@ -18,7 +18,7 @@ from tensordict import TensorDict
 from benchmarks.common import require, touch
 from benchmarks.quiet import quiet_environment
 from benchmarks.step.shapes import SHAPES, trajectories
-from benchmarks.step.systems import SYSTEMS, started
+from benchmarks.step.systems import SYSTEMS, started, started_with_history
 
 MODEL_INPUTS = ("input_ids", "position_ids", "response_mask", "routed_experts", "multi_modal_inputs")
 LOG_PROBS = ("old_log_probs", "ref_log_probs")
@@ -90,9 +90,9 @@ def one_step(system, writer, shape, step):
     return puts, trainer
 
 
-def measure(system_name, shape, steps):
+def measure(system_name, shape, steps, history_mib):
     context = multiprocessing.get_context("spawn")
-    with started(system_name) as system:
+    with started(system_name) if history_mib is None else started_with_history(history_mib * 2**20) as system:
         ours, theirs = context.Pipe()
         writer = context.Process(target=write_steps, args=(system_name, shape, theirs), daemon=True)
         writer.start()
@@ -113,7 +113,10 @@ if __name__ == "__main__":
     parser.add_argument("system", choices=SYSTEMS)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--steps", type=int, default=7, help="after the first, which is reported apart")
+    parser.add_argument("--history", type=int, metavar="MIB", help="for the drop-in; 0 is the baseline for it")
     args = parser.parse_args()
+    if args.history is not None and args.system != "dropin":
+        parser.error("--history is for the drop-in")
     with quiet_environment() as variables:
         os.environ.update(variables)
-        print(json.dumps(measure(args.system, args.shape, args.steps)))
+        print(json.dumps(measure(args.system, args.shape, args.steps, args.history)))

@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import tempfile
 
 import torch
 from tensordict import NonTensorStack, TensorDict
+
+from benchmarks.common import require
 
 PARTITION = "train"
 # With fewer than 8 cores TransferQueue logs a warning on every call unless this is lowered.
@@ -14,11 +17,11 @@ os.environ.setdefault("TQ_NUM_THREADS", str(min(8, os.cpu_count())))
 class Dropin:
     """Whichever package is importable as `transfer_queue`."""
 
-    def __init__(self):
+    def __init__(self, config=None):
         import transfer_queue
 
         self.tq = transfer_queue
-        self.tq.init()
+        self.config = self.tq.init(config)
 
     @staticmethod
     def columns(fields):
@@ -93,3 +96,16 @@ def started(name):
             service = stack.enter_context(headrace.serve())
             os.environ.update(HEADRACE_ADDRESS=service.address, HEADRACE_SECRET=service.secret)
         yield stack.enter_context(contextlib.closing(SYSTEMS[name]()))
+
+
+@contextlib.contextmanager
+def started_with_history(nbytes):
+    """The drop-in, which starts the service from `backend.Headrace`. The history is in `TMPDIR`."""
+    import headrace
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"history_bytes": nbytes, "spill_dir": folder} if nbytes else {}
+        with contextlib.closing(Dropin({"backend": {"Headrace": settings}})) as system:
+            yield system
+            with headrace.connect(system.config.controller.zmq_info.address) as client:
+                require(bool(client.partition(PARTITION).count(history=True)) == bool(nbytes), "the history")

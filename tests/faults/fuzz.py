@@ -30,7 +30,7 @@ from headrace.service import progress
 from headrace.service.journal import Journal, read_records, record
 from headrace.settings import GIB, MIB
 from tests.faults.support import Raw, connected, contents, rows
-from tests.fixtures.make import FIXTURES, cause_every_fact, summary
+from tests.fixtures.make import FIXTURES, cause_every_fact, keep_a_past, summary
 
 AWKWARD = [0, 1, -1, 2, 7, 4096, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 0.5, float("nan"), float("inf"), None, True]
 AWKWARD += ["", "n", b"", [], [0], [-1], [[]], {}, {"n": {}}, msgspec.msgpack.Ext(1, b"")]
@@ -111,6 +111,10 @@ def real_frames():
         agent = client.partition("agent")
         agent.get(list(agent.list({"turns": {">": 1}})), ["n"], numpy=True)
         agent.delete(list(agent.list())[:1])
+        keep_a_past(client, "past")
+        past = client.partition("past")
+        past.get(list(past.list(history=True)), ["n"], numpy=True, history=True)
+        client.rewind(client.marks()[-1])
         client.status()
     others = [storage.Reserve(blob=1, nbytes=9), storage.Filled(blob=1), storage.Read(spans=[[1, 0, 9]])]
     others += [storage.Unpin(pin=1), storage.AdoptPin(pin=1), commands.Abandon(slot=0, call=1), commands.Save()]
