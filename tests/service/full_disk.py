@@ -1,14 +1,34 @@
 """Scenarios that test_memory.py runs where the folder given is a file system of 4 MiB."""
 
 import itertools
+import os
 import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 
 import headrace
+from headrace.client import checkpoint
 from headrace.settings import GIB, KIB, MIB
 from tests.faults.support import checked, connected, contents, kill, rows
+from tests.support import eventually
+
+# A compaction waits before it removes the old journal, for as long as this file exists.
+LINGERING = """
+import os, sys, time
+from headrace.service import journal
+
+journal.COMPACT_FROM_BYTES = 32768
+
+def watch(event, arguments):
+    while event == "os.remove" and str(arguments[0]).endswith("journal-0") and os.path.exists(__file__):
+        time.sleep(0.005)
+
+sys.addaudithook(watch)
+"""
 
 
 def refusal(call, *arguments):
@@ -23,6 +43,11 @@ def refusal(call, *arguments):
 def fill(train):
     """Returns the rows that were accepted."""
     return list(itertools.takewhile(lambda number: not refusal(train.put, rows([number], 100 * KIB)), range(1000)))
+
+
+def take_the_rest(disk):
+    with open(disk / "filler", "wb", buffering=0) as filler:
+        filler.write(bytes(4 * MIB))
 
 
 def drain(train, expected):
@@ -49,8 +74,7 @@ def state(disk):
         train = client.partition("train", tasks=["update"])
         accepted = fill(train)
         kill(service)
-        with open(disk / "filler", "wb", buffering=0) as filler:
-            filler.write(bytes(4 * MIB))
+        take_the_rest(disk)
         with headrace.serve(state_dir=disk / "state"):
             drain(train, accepted)
 
@@ -110,10 +134,58 @@ def history_and_journal(disk):
         train = client.partition("train")
         for number in range(16):
             train.delete(train.put(rows([number], 100 * KIB)))
-        with open(disk / "filler", "wb", buffering=0) as filler:
-            filler.write(bytes(4 * MIB))
+        take_the_rest(disk)
         train.put(None, tags=[{"note": "x" * 350 * KIB}])
         assert train.count() == 1 < train.count(history=True) < 17
+
+
+def history_during_compaction(disk):
+    """The disk fills while the new journal has begun, and the old one still has its room."""
+    with tempfile.TemporaryDirectory() as hooks:
+        (hook := Path(hooks, "sitecustomize.py")).write_text(LINGERING)
+        os.environ["PYTHONPATH"] = os.pathsep.join([hooks, *sys.path])
+        with connected(headrace.serve(state_dir=disk, spill_dir=disk, history_bytes=GIB)) as client:
+            train = client.partition("train")
+            for number in range(14):
+                train.delete(train.put(rows([number], 100 * KIB)))
+            train.put(rows([20]), tags={"note": "x" * 32 * KIB})
+            eventually((disk / "snapshot-1").exists)
+            take_the_rest(disk)
+            train.put(rows([21]))
+            assert contents(train) == [20, 21]
+            hook.unlink()
+
+
+def history_during_save(disk):
+    """The save has yet to read the history, so to forget more of it would bring no room."""
+    go_on, write = threading.Event(), checkpoint._write
+    checkpoint._write = lambda *arguments: go_on.wait(30) and write(*arguments)
+    service = headrace.serve(state_dir=disk, spill_dir=disk, history_bytes=GIB)
+    with connected(service) as client, tempfile.TemporaryDirectory() as elsewhere, ThreadPoolExecutor() as pool:
+        train = client.partition("train")
+        for number in range(20):
+            train.delete(train.put(rows([number], 100 * KIB)))
+        saving = client.save(Path(elsewhere, "saved"), wait=False)
+        take_the_rest(disk)
+        putting = pool.submit(train.put, rows([20], 100 * KIB))
+        eventually(lambda: train.count(history=True) < 20)
+        wait([putting], 0.5)  # time enough to forget all
+        go_on.set()
+        assert (saving.result(), putting.result()) == (None, [20]) and train.count(history=True) > 10
+
+
+def reads(disk):
+    """Even when the journal can have no more room."""
+    with connected(headrace.serve(state_dir=disk)) as client:
+        train = client.partition("train")
+        train.put(rows([0]))
+        client.mark("kept")
+        take_the_rest(disk)
+        assert any(refusal(client.partition, str(number).zfill(1000)) for number in range(2000))
+        assert any(refusal(train.advance) for _ in range(2000))
+        for _ in range(10):  # these steps cannot be refused
+            headrace.connect(client.address).close()
+        assert (client.marks(), contents(train)) == (["kept"], [0])
 
 
 def save(disk):

@@ -178,6 +178,9 @@ def test_spill_files_go_with_their_service(serve, tmp_path):
         "history_in_state",
         "history_elsewhere",
         "history_and_journal",
+        "history_during_compaction",
+        "history_during_save",
+        "reads",
     ],
 )
 def test_a_full_disk(tmp_path, scenario):
