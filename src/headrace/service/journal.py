@@ -45,7 +45,7 @@ SHORT_STEP_BYTES = 4 * KIB
 
 _READ_ONLY = (
     commands.Get, commands.Segments, commands.Describe, commands.List, commands.Count, commands.Status, commands.Why,
-    commands.History, commands.Partitions, commands.Stores, commands.Notice, commands.Changed,
+    commands.History, commands.Partitions, commands.Stores, commands.Notice, commands.Changed, commands.Marks,
 )  # fmt: skip
 
 
@@ -123,7 +123,7 @@ class Journal:
             self._generation -= 1
         elif max(self._generations("journal"), default=0) > self._generation:
             newest = self._path("journal", max(self._generations("journal")))
-            if newest.stat().st_size:  # an empty one is from a compaction that did not finish
+            if newest.read_bytes().strip(b"\0"):  # an empty one is from a compaction that did not finish
                 raise CorruptData(f"{newest.with_name(newest.name.replace('journal', 'snapshot'))} is missing")
         self._replay(ledger, used)
         self._require_whole(ledger, used)
@@ -317,10 +317,9 @@ class Journal:
         except OSError as error:
             log.warning("cannot compact the journal in %s: %s", self._folder, error.strerror)
             self._limit = self._end + COMPACT_FROM_BYTES
-        with suppress(OSError, OutOfSpace):  # out of descriptors or disk; the next compaction or start tidies up
+        with suppress(OSError):  # out of descriptors or disk; the next compaction or start tidies up
             await self._flush()
             await asyncio.to_thread(self._remove_others)
-            self._claim(HEADROOM)
         self._steps = None
 
     def _switch(self, draft: Path, journal: Path, steps: list[bytes]) -> None:
@@ -328,6 +327,9 @@ class Journal:
         self._confirm()
         fd = os.open(journal, os.O_RDWR)
         try:
+            room = HEADROOM if hasattr(os, "posix_fallocate") else 0
+            if room:  # the disk may be full by the next step, while the old journal still has its room
+                os.posix_fallocate(fd, 0, room)
             _write_records(draft, os.O_APPEND, _take_all(steps))
             if self.fsync:
                 _flush(draft)
@@ -336,7 +338,7 @@ class Journal:
             os.close(fd)
             raise
         os.close(self._fd)
-        self._fd, self._generation, self._last, self._end, self._allocated = fd, self._generation + 1, 0, 0, 0
+        self._fd, self._generation, self._last, self._end, self._allocated = fd, self._generation + 1, 0, 0, room
         self._limit = max(COMPACT_FROM_BYTES, 2 * self._snapshot_bytes)
         if self.fsync:
             sync_folder(self._folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ class StoreRegistry:
         self.needs_repair = asyncio.Event()  # some blob may have fewer copies than it could
         self._savers: dict[object, Container[int]] = {}  # the blobs that each checkpoint or repair has yet to read
         self._withheld: list[tuple[int, storage.Discard]] = []
+        self._released = asyncio.Event()
 
     def join(self, store: int, connection: Connection, retired: bool, on_request: Callable[[Any, int], None]) -> None:
         (self._retired.add if retired else self._retired.discard)(store)
@@ -164,3 +166,13 @@ class StoreRegistry:
             withheld, self._withheld = self._withheld, []
             for store, order in withheld:
                 self.discard(store, order)
+            self._released.set()
+
+    async def wait_for_savers(self, timeout: float) -> bool:
+        """If a save or a repair keeps garbage from the stores, waits for one to end. Returns whether one did."""
+        if not self._withheld:
+            return False
+        self._released.clear()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._released.wait(), timeout)
+        return self._released.is_set()

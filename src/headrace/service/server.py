@@ -192,6 +192,9 @@ class Server(RequestRouter):
 
     async def _shorten_history(self) -> bool:
         """Returns once the space is back, or False if there is no history to forget."""
+        if await self.registry.wait_for_savers(self.ledger.settings.host_timeout):  # more forgetting would free nothing
+            await self.registry.reclaim()
+            return True
         if self._stopped or not self.ledger.has_history:
             return False
         if self._journal is not None and not self._journal.has_room_for_a_short_step():
