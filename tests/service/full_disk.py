@@ -1,7 +1,6 @@
 """Scenarios that test_memory.py runs where the folder given is a file system of 4 MiB."""
 
 import itertools
-import os
 import sys
 import tempfile
 import threading
@@ -92,16 +91,16 @@ def journal(disk):
 def train_past_a_full_disk(client):
     """Three times the disk becomes history. The newest of it stays, and so do the marked rows."""
     train = client.partition("train", tasks=["update"])
-    train.put(rows(range(3), 100 * KIB))
-    client.mark("start")
-    for number in range(120):
-        train.put(rows([number + 3], 100 * KIB), timeout=30)
+    for number in range(123):
+        if number % 10 == 0:
+            client.mark("step")
+        train.put(rows([number], 100 * KIB), timeout=30)
         train.take("update", ["n"], 1, numpy=True, timeout=30).commit({"y": np.full((1, 100), number)})
     ids = sorted(train.list(history=True))
     assert 10 < train.count(history=True) < 60, ids
     assert checked(train.get(ids[-8:], ["n", "x"], history=True, numpy=True)) == list(range(115, 123))
-    client.rewind("start")
-    assert contents(train) == [0, 1, 2]
+    client.rewind("step", tasks=["update"])
+    assert contents(train) == [120, 121, 122]
     return train
 
 
@@ -119,7 +118,7 @@ def history_in_state(disk):
         train.delete(list(train.list()))
         assert refusal(train.put, rows([1000], 100 * KIB))
         client.rewind("full")
-        assert contents(train) == [0, 1, 2, *accepted] and len(accepted) > 10
+        assert contents(train) == [120, 121, 122, *accepted] and len(accepted) > 10
 
 
 def history_elsewhere(disk):
@@ -143,7 +142,7 @@ def history_during_compaction(disk):
     """The disk fills while the new journal has begun, and the old one still has its room."""
     with tempfile.TemporaryDirectory() as hooks:
         (hook := Path(hooks, "sitecustomize.py")).write_text(LINGERING)
-        os.environ["PYTHONPATH"] = os.pathsep.join([hooks, *sys.path])
+        sys.path.insert(0, hooks)  # the service inherits it
         with connected(headrace.serve(state_dir=disk, spill_dir=disk, history_bytes=GIB)) as client:
             train = client.partition("train")
             for number in range(14):

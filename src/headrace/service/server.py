@@ -61,6 +61,7 @@ class Server(RequestRouter):
         self._working = False
         self._calls = calls.CallLog()
         self._stopped = False
+        self._blamed: str | None = None  # the mark that a full disk was last reported for
         self.wait_for_store: Callable[[int, float, bool], float] = lambda store, grace, silent: grace  # see `Orphans`
         if journal is not None and journal.fsync:
             self._spawn(self._keep_committing(journal))
@@ -196,6 +197,9 @@ class Server(RequestRouter):
             await self.registry.reclaim()
             return True
         if self._stopped or not self.ledger.has_history:
+            if (mark := next(iter(self.ledger.state.past.marks), None)) not in (None, self._blamed):
+                log.warning("a disk is full, and the mark `%s` keeps every row since; move it, or unmark it", mark)
+                self._blamed = mark
             return False
         if self._journal is not None and not self._journal.has_room_for_a_short_step():
             return False

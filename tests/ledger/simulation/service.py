@@ -29,7 +29,12 @@ class SlowSave:
     """A snapshot or checkpoint that is written while the ledger goes on. It must be of the moment when it began."""
 
     def __init__(self, begin, when_done):
-        self._saving, self._expected, self._when_done = begin(), begin().finish(), when_done
+        self._saving, twin, self._when_done = begin(), begin(), when_done
+        self._expected, self._expected_blobs = twin.finish(), twin.packs.homes.keys()
+
+    def _lacks_only_lost_blobs(self):
+        missing = self._expected_blobs - self._saving.packs.homes.keys()
+        return missing and all(self._saving.blobs[blob].is_lost for blob in missing)
 
     def advance(self, slices):
         """Returns whether it is done."""
@@ -38,6 +43,8 @@ class SlowSave:
                 return False
         except Unavailable:  # a checkpoint's bytes were lost meanwhile
             return True
+        if self._lacks_only_lost_blobs():
+            return True  # of rows that only the past had. They are saved as lost, which they are by now
         assert b"".join(self._saving.pieces) == self._expected, "a later change got into a save"
         self._when_done(self._expected)
         return True

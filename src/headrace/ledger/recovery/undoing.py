@@ -123,10 +123,12 @@ class Undo:
         state.next_serial += 1
         for table in state.partitions.values():
             for name in self._tasks:
-                if name in table.tasks or (table.name, name) in self._touched:
+                was = marked.get((table.name, name))
+                # Not a task that was only named: the journal lacks that, so its replay would come out differently.
+                if (table.name, name) in self._touched or (was and (was.handed or was.done or was.series)):
                     task, log = table.task(name), logs[table.name, name]
                     self._make_due(table, task, log)
-                    _set_progress(table, task, marked.get((table.name, name)), reader)
+                    _set_progress(table, task, was, reader)
                     task.replay, task.replayed_at = _batches(log, task.replay, table.rows), None
                     task.rewound_at = state.next_serial
 
@@ -156,6 +158,7 @@ class Undo:
             table.note("rewound", (), detail=self._name)
             state.touch(table)
         state.counter_changes += 1
+        state.rewinds += 1
 
 
 def _undo_cells(field: Field, entry: CellsChanged, rows: Rows) -> None:

@@ -27,6 +27,7 @@ class State(Context):
         self.partitions: dict[str, Partition] = {}
         self.counters: dict[str, VersionCounter] = {}
         self.counter_changes = 0  # counts whatever may have given a partition another version
+        self.rewinds = 0  # of tasks
         self.sessions: dict[int, Session] = {}
         self.leases: dict[int, Lease] = {}
         self.next_serial = 1  # leases and instances of partitions

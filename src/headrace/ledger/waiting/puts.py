@@ -20,7 +20,7 @@ PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 1.0, 64.0
 @dataclass
 class _OfPartition:
     next_row: int  # when they last looked
-    loaded_at: int
+    restored: tuple[int, int]
     waiters: Line = field(default_factory=Line)
     by_group: dict[GroupName, dict[Waiter, None]] = field(default_factory=dict)
 
@@ -41,7 +41,7 @@ class Puts(Queues):
             return Done()
         if waiter.place is None:
             own = self.by_partition.setdefault(
-                request.partition, _OfPartition(self.state.next_row, self.state.loaded_at)
+                request.partition, _OfPartition(self.state.next_row, self._restored())
             )
             own.waiters[waiter] = None
             for name in _group_names(request):
@@ -101,12 +101,16 @@ class Puts(Queues):
         if own is None or partition is None:
             return
         new, own.next_row = range(own.next_row, self.state.next_row), self.state.next_row
-        loaded, own.loaded_at = own.loaded_at != self.state.loaded_at, self.state.loaded_at
+        restored, own.restored = own.restored != self._restored(), self._restored()
         groups = partition.groups
         begun = [each.name for each in groups.of(new) if each.id >= new.start and groups.by_name.get(each.name) is each]
-        lines = [own.waiters] if partition.sealed or loaded else [own.by_group.get(name, ()) for name in begun]
+        lines = [own.waiters] if partition.sealed or restored else [own.by_group.get(name, ()) for name in begun]
         for waiter in dict.fromkeys(waiter for line in lines for waiter in line):
             self.waiters.retry(waiter)
+
+    def _restored(self) -> tuple[int, int]:
+        """Changes whenever old groups may have come back."""
+        return self.state.loaded_at, self.state.rewinds
 
     def admit(self) -> None:
         """Lets in those at the front of every queue whose resource has grown."""
