@@ -122,6 +122,9 @@ class World:
         replies, admitted = dict(received(effects)), []
         assert len(replies) == len(effects.replies), "a call was answered twice"
         self._unchecked |= bool(effects.facts or replies)
+        tasks = [(name, task) for name, each in self.ledger.state.partitions.items() for task in each.tasks.values()]
+        replaying = {(name, task.name) for name, task in tasks if task.replay}
+        self.auditor.replaying |= replaying  # a load may bring a replay, and wake a take of it at once
         for fact in effects.facts:
             self.happened[type(fact).__name__] += 1
             self.auditor.decided(fact)
@@ -145,8 +148,7 @@ class World:
             if not isinstance(reply, Failed) and not (isinstance(command, do.Update) and rows_went):
                 self.auditor.replied(command, reply)
             self._hear(call, command, reply)
-        tasks = [(name, task) for name, each in self.ledger.state.partitions.items() for task in each.tasks.values()]
-        self.auditor.replaying = {(name, task.name) for name, task in tasks if task.replay}
+        self.auditor.replaying = replaying
         self._put_order.check(self.ledger, admitted, self.service.now, self._on_timer)
 
     def _rows_after(self, rewound, recorded):
