@@ -103,7 +103,8 @@ def test_a_mark_survives_a_move_to_fewer_stores_and_keeps_their_folders(job):
         with pytest.raises(headrace.Timeout):
             client.partition("other").take("idle", [], 1, timeout=1)  # time enough to find a folder empty
         client.rewind("saved")
-        assert read_all(rows := client.partition("rows")) == [0, 1, 2]
+        rows = client.partition("rows")
+        assert read_all(rows) == [0, 1, 2]
         rows.clear()
         client.unmark("saved")
         eventually(lambda: len(job.folders()) == len(client.status().stores) == 1)

@@ -7,6 +7,7 @@ import signal
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -107,7 +108,7 @@ def check(lives, steps):
         for step, (shares, weights) in life.steps().items():
             if step in trained:
                 before, weights_before = trained[step]
-                assert sorted(sum(shares, [])) == sorted(sum(before, [])), f"step {step} has other rows"
+                assert sorted(chain(*shares)) == sorted(chain(*before)), f"step {step} has other rows"
                 assert len(shares) != len(before) or shares == before, f"step {step} has another order"
                 assert weights == pytest.approx(weights_before, rel=1e-5), f"step {step} has other weights"
                 replayed += 1

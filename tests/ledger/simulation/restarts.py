@@ -64,6 +64,8 @@ def check_same_answers(service, requests, workers):
     new.take_over(old.state, now)
     for session in old.state.sessions:
         old.budget.release(session)
+    for task in (task for partition in old.state.partitions.values() for task in partition.tasks.values()):
+        task.replayed_at = None  # the wait for a last advance begins again
     for number in range(2**40, 2**40 + PROBES):
         worker = requests.rng.choice(workers)
         call = Call(Caller(worker.session, 3, number), *requests.next(worker), service.stores()[:1])
@@ -80,6 +82,9 @@ def _is_comparable(ledger, command):
         return not command.sampler and not (command.order and command.order.by == "priority")
     if do.may_add_rows(command) and (partition := ledger.state.partitions.get(command.partition)):
         return partition.settings.ratio is None  # a ratio learns the batch size again from the next take
+    if isinstance(command, do.Rewind) and command.tasks:  # a task that was only named is unknown after a restart
+        every = [task for partition in ledger.state.partitions.values() for task in partition.tasks.values()]
+        return set(command.tasks) <= {task.name for task in every if task.handed}
     return not isinstance(command, _NOT_COMPARED)
 
 

@@ -40,9 +40,7 @@ class Puts(Queues):
             budget.reserve(waiter.caller, request)
             return Done()
         if waiter.place is None:
-            own = self.by_partition.setdefault(
-                request.partition, _OfPartition(self.state.next_row, self._restored())
-            )
+            own = self.by_partition.setdefault(request.partition, _OfPartition(self.state.next_row, self._restored()))
             own.waiters[waiter] = None
             for name in _group_names(request):
                 own.by_group.setdefault(name, {})[waiter] = None
