@@ -115,7 +115,8 @@ class World:
         self._sent[call.caller], self._unchecked = (command, had_room), True
         effects = self.service.run(self.ledger.handle, call.caller, command)
         if not isinstance(command, do.Take) and isinstance(dict(effects.replies).get(call.caller), Failed):
-            assert not effects.facts, f"a refused {type(command).__name__} changed something"
+            changes = [fact for fact in effects.facts if not isinstance(fact, facts.HistoryForgotten)]  # by any step
+            assert not changes, f"a refused {type(command).__name__} changed something"
 
     def _observe(self, effects):
         """In the order in which things happened: an answer counts from the fact that records it."""

@@ -361,7 +361,7 @@ class Table(RowColumns):
         """Call when the table has been cleared. Returns the work of freeing or archiving its rows, in slices."""
         past = self.context.past
         if past.marks:  # a second rewind to the same mark must find them
-            past.log.extend(batch for task in self.tasks.values() for batch in task.replay)
+            past.log.extend(batch for name in sorted(self.tasks) for batch in self.tasks[name].replay)
         archive = self._archive(in_order(self.rows)) if past.keeps_rows and self.rows else None
         if archive is None and not (past.marks or past.archives or past.log):
             return chain(self._free_blobs(), self._free_indexes())
