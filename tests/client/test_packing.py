@@ -100,13 +100,13 @@ def test_any_batch_packs_by_the_rule_and_unpacks_to_its_rows(another_client, nam
 
 def test_a_context_parallel_rank_reads_only_its_chunks(another_client, name):
     part = another_client(transport="tcp").partition(name)
-    cells = [np.ones((length, 48, 8), np.int16) for length in (1000, 777, 2048)]
+    cells = [np.full((length, 48, 8), n, np.int16) for n, length in enumerate((1000, 777, 2048), 1)]  # none is a repeat
     part.put({"experts": cells})
     for rank in range(4):
         pack = Pack(cp_rank=rank, cp_size=4)
         batch, moved = over_tcp(lambda pack=pack: take(part, f"rank{pack.cp_rank}", ["experts"], pack=pack))
-        own = sum(rank_share(cell, pack, 0).sum() for cell in cells)
-        assert batch.packed["experts"].sum() == own and 1 <= moved / (2 * own) <= 1.2
+        own = np.concatenate([rank_share(cell, pack, 0) for cell in cells])
+        assert np.array_equal(batch.packed["experts"], own) and 1 <= moved / (2 * np.count_nonzero(own)) <= 1.2
 
 
 def test_length_chooses_among_fields_of_different_lengths(two):
@@ -147,7 +147,7 @@ def test_a_batch_of_no_rows_has_an_empty_pack(part, numpy, lazy):
 
 
 def test_packing_without_padding_copies_nothing_even_from_the_store(part):
-    part.put({"x": [torch.ones(100_000), torch.ones(50_000)]})
+    part.put({"x": [torch.rand(100_000), torch.rand(50_000)]})
     batch = part.take("t", ["x"], pack=Pack(), zero_copy=True)
     address = batch.packed["x"].data_ptr()
     assert address == batch["x"].values().data_ptr()
