@@ -36,7 +36,7 @@ class Requests:
 
     def _random_settings(self):
         rng, maybe = self.rng, self.maybe
-        gate, quota = maybe(Gate(3, rng.randrange(3), maybe(4, 0.3)), 0.3), maybe(3, 0.2)
+        gate, quota = maybe(Gate(3, rng.randrange(3), maybe(4, 0.7)), 0.3), maybe(3, 0.2)
         uses = maybe({"train": 2}, 0.2)
         return PartitionSettings(
             group_size=maybe(2, 0.7),

@@ -88,6 +88,8 @@ def _counts(snapshot: Snapshot) -> Iterator[int]:
     for each in snapshot.partitions:
         yield from (each.rows_put, *each.dropped.values(), *each.dropped_groups.values())
         yield from (count for task in each.tasks for count in (task.finished, task.handed, *dict(task.uses).values()))
+    for archive in snapshot.past.archives if snapshot.past else ():
+        yield from (count for _, _, count in archive.uses)
 
 
 def _shift(state: State, snapshot: Snapshot, service: int) -> int:

@@ -75,6 +75,8 @@ def _archive(source: saved.SavedArchive, reader: Reader) -> Archive:
         archive.groups.set(reader.run(start, stop), Group(number + reader.shift, name))
     for task, start, stop in source.done:
         archive.done.setdefault(task, RowSet()).update(reader.run(start, stop))
+    for task, row, count in source.uses:
+        archive.uses.setdefault(task, {})[row + reader.shift] = count
     return archive
 
 

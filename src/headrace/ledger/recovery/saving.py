@@ -147,6 +147,7 @@ class Saving:
             for field in table.fields.values():
                 fields.setdefault(field.name, CellMap(field.name)).copy_from(field, in_order(pinned))
         done = [(task, rows.copy()) for task, rows in archive.done.items()]
+        uses = [(task, counts.copy()) for task, counts in archive.uses.items()]
         return saved.SavedArchive(
             name=name,
             settings=archive.settings,
@@ -156,6 +157,7 @@ class Saving:
             fates=_later((start, stop, *fate) for start, stop, fate in archive.fates.copy()),
             members=_later((start, stop, group.id, group.name) for start, stop, group in archive.groups.copy()),
             done=_later((task, *run) for task, rows in done for run in _runs(rows)),
+            uses=_later((task, *each) for task, counts in uses for each in counts.items()),
         )
 
     def _mark(self, name: str, mark: Mark) -> saved.SavedMark:

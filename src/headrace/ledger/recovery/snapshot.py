@@ -142,6 +142,7 @@ class SavedArchive(SavedRows, kw_only=True):
     fates: list[tuple[int, int, float, str, str, bool]]  # a run, and its `Fate`
     members: list[tuple[int, int, int, int | str | None]]  # a run, and its group's id and name
     done: list[tuple[str, int, int]]  # a task, and a run
+    uses: list[tuple[str, int, int]]  # a task, a row, and a count
 
 
 class SavedMark(Struct):

@@ -195,9 +195,7 @@ def _set_progress(table: Partition, task: Task, marked: saved.SavedTask | None, 
     if marked is None:
         return
     task.done |= reader.set(marked.done) & table.rows
-    task.uses.update({row + reader.shift: uses for row, uses in marked.uses if row + reader.shift in table.rows})
-    # The partition may have been made again since, with fewer uses.
-    task.done.update(row for row, uses in task.uses.items() if uses >= task.max_uses)
+    task.restore_uses({row + reader.shift: uses for row, uses in marked.uses if row + reader.shift in table.rows})
     task.series = {each.name: BatchSeries(each.size, next_index=each.next_index) for each in marked.series}
     for group in list(table.groups.by_id.values()) if task is table.generator else ():
         table.groups.review(group)

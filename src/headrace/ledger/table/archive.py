@@ -33,6 +33,7 @@ class Archive(RowColumns):
         self.fates = RunMap[Fate]()
         self.groups = RunMap[Group]()  # only their ids and names count
         self.done: dict[str, RowSet] = {}  # by task
+        self.uses: dict[str, dict[int, int]] = {}  # by task and row
         self.fields: dict[str, CellMap] = {}
 
     def field(self, name: str) -> CellMap:
@@ -48,6 +49,8 @@ class Archive(RowColumns):
         for name, task in tasks.items():
             if task.done.intersect(members):
                 self.done.setdefault(name, RowSet()).update(task.done & members)
+            if task.uses:
+                self.uses.setdefault(name, {}).update({row: task.uses[row] for row in rows if row in task.uses})
 
     def remove(self, rows: Rows, blobs: Blobs | None) -> None:
         """Frees their bytes. Without `blobs`, a recount must follow."""
@@ -60,6 +63,9 @@ class Archive(RowColumns):
                 del self.by_key[key]
         for each in (self.rows, self.emitted, *self.done.values()):
             each -= members
+        for uses in filter(None, self.uses.values()):
+            for row in rows:
+                uses.pop(row, None)
         self.erase_rows(rows)
         self.fates.set(rows, None)
         self.groups.set(rows, None)

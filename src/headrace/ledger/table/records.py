@@ -125,6 +125,11 @@ class Task:
     wait_seconds: float = 0.0
     max_staleness_seen: int = 0
 
+    def restore_uses(self, counts: dict[int, int]) -> None:
+        """The partition may have been made again since these were counted, with a lower limit."""
+        self.uses.update(counts)
+        self.done.update([row for row, uses in counts.items() if uses >= self.max_uses])
+
     def held_by(self, holder: Lease | RankShard, rows: Rows) -> Rows:
         found = self.holders.runs(rows)
         own = [(start, stop) for start, stop, each in found if each is holder]

@@ -36,6 +36,9 @@ def revive(table: Table, archive: Archive, rows: Rows) -> None:
     for name, done in archive.done.items():
         if done.intersect(members):
             table.task(name).done |= done & members
+    for name, uses in archive.uses.items():
+        if counts := {row: uses[row] for row in rows if row in uses}:
+            table.task(name).restore_uses(counts)
     by_fate: dict[Fate, list[int]] = {}
     for start, stop, fate in archive.fates.runs(rows):
         assert fate is not None
