@@ -207,6 +207,17 @@ def test_several_uses_are_counted_from_the_mark(client, tasks):
     )
 
 
+def test_a_row_that_comes_back_keeps_the_uses_of_other_tasks(client):
+    partition = numbered(client, 2, tasks=["reward", "update"], uses={"update": 2})
+    client.mark("m")
+    partition.take("reward", ["n"], 2).commit()
+    train(partition)
+    partition.clear()
+    client.rewind("m", ["reward"])
+    partition.seal()
+    assert [batch["n"] for batch in partition.stream("update", ["n"], 2, timeout=20)] == [[0, 1]]
+
+
 def test_a_waiting_take_is_answered_by_a_rewind(client):
     async def main():
         async with await headrace.connect_async(client.address) as other:
