@@ -173,6 +173,10 @@ def test_a_finished_run_can_be_extended_and_moved_to_ray(demo, tmp_path):  # noq
         (2, 2, 4),
         (4, 1, 5),
     ]
+
+
+def test_a_run_that_cannot_resume_says_why(demo, tmp_path):  # noqa: F811
+    demo.run("--steps", 2, "--checkpoint-dir", tmp_path)
     for flags, words in [
         ([], "holds a run already"),
         (["--resume", "--seed", 1], "has seed=0, not 1"),
@@ -180,7 +184,7 @@ def test_a_finished_run_can_be_extended_and_moved_to_ray(demo, tmp_path):  # noq
     ]:
         demo.start("--checkpoint-dir", tmp_path, *flags)
         assert words in demo.error()
-    model = tmp_path / "step-5.pt"
+    model = tmp_path / "step-2.pt"
     for harm, words in [(lambda path: os.truncate(path, 1000), f"cannot load {model}"), (Path.unlink, "is missing")]:
         harm(model)
         demo.start("--checkpoint-dir", tmp_path, "--resume")
