@@ -271,3 +271,17 @@ def test_repeated_listings_of_a_large_partition_stay_exact_and_are_the_callers_o
         check()
     part.clear()
     assert part.list() == {}
+
+
+def test_an_old_row_is_not_confused_with_the_deleted_row_after_it():
+    """The old row ends a block of 2**16 ids, and the whole next block has gone."""
+    block = 2**16
+    with headrace.connect() as client:
+        part = client.partition("p")
+        ids = list(part.put({"n": np.arange(2 * block + 1)}))
+        old, new = block - 1, 2 * block
+        part.delete([row for row in ids if row not in (old, new)])
+        with pytest.raises(headrace.NotFound):
+            part.get([old, old + 1])
+        batch = take(part, "work", ["n"], 2)
+        assert (list(batch.rows), batch["n"].tolist()) == ([old, new], [old - ids[0], new - ids[0]])

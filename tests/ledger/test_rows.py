@@ -1,5 +1,6 @@
 """The table's containers, each against a plain dict."""
 
+import operator
 import random
 from collections import Counter
 from itertools import pairwise
@@ -7,7 +8,7 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from headrace.ledger.table.rows import NO_ROW, RowCounts, RowSet, RunMap, compact, in_order, pop_slice, runs
+from headrace.ledger.table.rows import NO_ROW, RowCounts, RowSet, RunMap, compact, has_run, in_order, pop_slice, runs
 from headrace.ledger.table.tags import BLOCK_ROWS, TagColumn
 
 PAGE = 4096
@@ -32,6 +33,38 @@ def test_runs_and_ranges_stand_for_the_same_rows(seed):
         assert all(before[1] != after[0] for before, after in pairwise(runs(rows)))
         real = sorted(row for row in rows if row >= 0)
         assert list(in_order(RowSet(real))) == real and list(in_order(RowSet(real), 3)) == real[:3]
+
+
+@seeds
+def test_a_row_set_is_a_set_at_the_edges_of_its_blocks(seed):
+    """The library keeps a block for each 2**16 ids, and small tests never leave the first."""
+    rng, ours, model = random.Random(seed), RowSet(), set()
+
+    def span():
+        start = rng.choice([1, 2, 3, 2**16]) * 2**16 + rng.randint(-3, 1)
+        return range(start, start + rng.randint(0, 3))
+
+    for _ in range(3000):
+        some, asked = span(), span()
+        match rng.randrange(7):
+            case 0:
+                ours.add_range(some.start, some.stop)
+                model.update(some)
+            case 1:
+                ours.remove_range(some.start, some.stop)
+                model.difference_update(some)
+            case 2:
+                method = rng.choice(["add", "discard"])
+                for each in (ours, model):
+                    getattr(each, method)(some.start)
+            case _:
+                change = rng.choice([operator.ior, operator.isub, operator.isub, operator.ixor, operator.iand])
+                ours, model = change(ours, RowSet(some)), change(model, set(some))
+        assert (list(ours), len(ours), bool(ours)) == (sorted(model), len(model), bool(model))
+        assert [list(in_order(ours, limit)) for limit in (2, 4, None)] == [sorted(model)[:n] for n in (2, 4, None)]
+        assert has_run(ours, asked.start, asked.stop) == (RowSet(asked) <= ours) == model.issuperset(asked)
+        assert ours.intersect(RowSet(asked)) != model.isdisjoint(asked)
+        assert ours.rank(asked.start) == sum(row <= asked.start for row in model)
 
 
 def test_slices_use_a_set_up_oldest_first():

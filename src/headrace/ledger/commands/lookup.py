@@ -11,7 +11,7 @@ from headrace import settings
 from headrace.errors import InvalidArgument, LeaseLost, NotFound, StaleHandle
 from headrace.ledger.state import Partition, State
 from headrace.ledger.table.records import Lease, Task
-from headrace.ledger.table.rows import NO_ROW, Rows, RowSet, compact
+from headrace.ledger.table.rows import NO_ROW, Rows, RowSet, compact, has_run
 from headrace.ledger.table.table import Table
 
 _NUMBER = re.compile(r"\d+")
@@ -50,7 +50,7 @@ def resolve(partition: Table, refs: Refs, among: RowSet | None = None) -> list[i
 def find_rows(partition: Table, refs: Refs, missing_ok: bool = False, among: RowSet | None = None) -> Rows:
     if refs and isinstance(first := refs[0], int) and 0 <= first < partition.context.next_row:
         span = range(first, first + len(refs))  # as the rows of one put are, which then need no look at each
-        if refs[-1] == span[-1] and (among or partition.rows).contains_range(first, span.stop) and refs == list(span):
+        if refs[-1] == span[-1] and has_run(among or partition.rows, first, span.stop) and refs == list(span):
             return span
     rows = resolve(partition, refs, among)
     if NO_ROW in rows:

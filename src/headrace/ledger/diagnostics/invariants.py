@@ -15,7 +15,7 @@ from headrace.ledger.table.entries import Departed, MarkMade
 from headrace.ledger.table.fields import Field
 from headrace.ledger.table.forms import Forms
 from headrace.ledger.table.records import Lease, Task
-from headrace.ledger.table.rows import RowSet, in_order
+from headrace.ledger.table.rows import RowSet, has_run, in_order
 
 
 def _require(condition: object, problem: str) -> None:
@@ -134,7 +134,7 @@ def _task(partition: Partition, task: Task) -> None:
     held = Counter[object]()
     for start, stop, holder in task.holders:
         held[holder] += stop - start
-        _require(not isinstance(holder, Lease) or holder.rows.contains_range(start, stop), "a stranger holds a row")
+        _require(not isinstance(holder, Lease) or has_run(holder.rows, start, stop), "a stranger holds a row")
     for series in task.series.values():
         for batch in series.batches.values():
             _require(len(batch.shards) == series.size, f"batch {batch.index} has the wrong number of shards")

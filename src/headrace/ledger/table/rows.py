@@ -32,13 +32,18 @@ def compact(ids: list[int]) -> Rows:
     return span if ids[-1] == span[-1] and (len(ids) < 3 or ids == list(span)) else ids
 
 
+def has_run(rows: RowSet, start: int, stop: int) -> bool:
+    # The library's `contains_range` can say yes when the last block of 2**16 ids is missing, and a later one is not.
+    return rows.range_cardinality(start, stop) == stop - start
+
+
 def in_order(rows: RowSet, limit: int | None = None) -> Rows:
     """The oldest rows of a set."""
     count = len(rows) if limit is None else min(limit, len(rows))
     if not count:
         return ()
     first = rows.min()
-    return range(first, first + count) if rows.contains_range(first, first + count) else list(islice(rows, count))
+    return range(first, first + count) if has_run(rows, first, first + count) else list(islice(rows, count))
 
 
 def pop_slice(rows: RowSet, more: int = 0) -> RowSet:
